@@ -1,0 +1,1 @@
+"""Garrison: a compiler for quantized GEMMs."""

@@ -1,0 +1,1 @@
+"""The frozen values that pass from one stage of the compiler to the next."""

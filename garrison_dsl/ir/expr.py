@@ -1,0 +1,366 @@
+"""Expressions. Each is an integer (exact) or a real; nodes compare and hash by structure."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar, dataclass_transform
+
+from garrison_dsl.ir.types import ElementType, IntType
+
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+# Integers if all their value operands are. "neg" is unary minus; the condition of "where" does not count.
+KEEP_INTEGERS = ("+", "-", "*", "neg", "abs", "relu", "min", "max", "clamp", "where")
+ALWAYS_INTEGER = ("//", "%", "cdiv", "exponent", "extract", *COMPARISONS)
+REAL_FUNCTIONS = (
+    *("floor", "ceil", "round", "exp", "exp2", "log", "sqrt"),
+    *("tanh", "erf", "sigmoid", "silu", "gelu", "gelu_tanh"),
+)
+
+INTEGER_OPS: dict[str, Callable[..., int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "neg": operator.neg,
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "relu": lambda x: max(x, 0),
+    "clamp": lambda x, low, high: min(max(x, low), high),
+    "where": lambda condition, a, b: a if condition else b,
+    "cdiv": lambda a, b: -(-a // b),
+    "extract": lambda x, first, count: x >> first & (1 << count) - 1,
+}
+
+
+class Expr:
+    """The arithmetic operators build nodes and fold what is constant in integers; `Op(...)` builds as written."""
+
+    _key: tuple[Any, ...]
+    _hash: int
+
+    def __post_init__(self) -> None:
+        # Hashed once, at birth: expressions share subtrees, so hashing on demand could take exponential time.
+        key = (type(self), *(repr(v) if isinstance(v, float) else v for v in vars(self).values()))
+        object.__setattr__(self, "_key", key)
+        object.__setattr__(self, "_hash", hash(key))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # String hashes differ between processes, so a copy must be built again.
+        return type(self), tuple(vars(self)[name] for name in vars(type(self))["__match_args__"])
+
+    @property
+    def integer(self) -> bool:
+        return True
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return self
+
+    @cached_property
+    def indices(self) -> frozenset[str]:
+        """The names of the indices that this expression varies with."""
+        return frozenset().union(*(child.indices for child in self.children))
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return op("+", self, other)
+
+    def __radd__(self, other: int) -> Expr:
+        return op("+", other, self)
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return op("-", self, other)
+
+    def __rsub__(self, other: int) -> Expr:
+        return op("-", other, self)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        return op("*", self, other)
+
+    def __rmul__(self, other: int) -> Expr:
+        return op("*", other, self)
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return op("//", self, other)
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return op("%", self, other)
+
+
+_Node = TypeVar("_Node", bound=type)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(cls: _Node) -> _Node:
+    dataclass(frozen=True, eq=False)(cls)
+    return cls
+
+
+@node
+class Int(Expr):
+    value: int
+
+
+@node
+class Real(Expr):
+    value: float
+
+    @property
+    def integer(self) -> bool:
+        return False
+
+
+@node
+class Index(Expr):
+    name: str
+
+    @cached_property
+    def indices(self) -> frozenset[str]:
+        return frozenset([self.name])
+
+
+@node
+class Size(Expr):
+    name: str
+
+
+@node
+class Op(Expr):
+    """An operator, named by its symbol, or a built-in function. `maxof` is folded away by then."""
+
+    name: str
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def integer(self) -> bool:
+        if self.name in KEEP_INTEGERS:
+            return all(arg.integer for arg in self.args[self.name == "where" :])
+        return self.name in ALWAYS_INTEGER
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return op(self.name, *children)
+
+
+@node
+class _Typed(Expr):
+    type: ElementType
+    operand: Expr
+
+    @property
+    def integer(self) -> bool:
+        return isinstance(self.type, IntType)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, operand=children[0])
+
+
+@node
+class Round(_Typed):
+    """`T(x)`: the value of type `T` nearest to the operand."""
+
+
+@node
+class Bitcast(_Typed):
+    """`bitcast(T, i)`: the value of the code in the operand's low `T.bits` bits."""
+
+
+@node
+class FieldValue(Expr):
+    """In a format: the value in this element's slot of a field, clamped if the field has a bound."""
+
+    name: str
+    type: ElementType
+
+    @property
+    def integer(self) -> bool:
+        return isinstance(self.type, IntType)
+
+
+@node
+class Encoded(Expr):
+    """In an `encode`: the value of the element being encoded."""
+
+    @property
+    def integer(self) -> bool:
+        return False
+
+
+@node
+class Reduce(Expr):
+    """In an `encode`: a reduction over the elements that share this element's slot of `field`."""
+
+    kind: Literal["max", "min", "mean"]
+    field: str
+    body: Expr
+
+    @property
+    def integer(self) -> bool:
+        return self.kind != "mean" and self.body.integer
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, body=children[0])
+
+
+@node
+class Read(Expr):
+    """In a kernel: the decoded value of an argument or a `let` tensor. 0 if a gathered subscript is out of range."""
+
+    tensor: str
+    subscripts: tuple[Expr, ...]
+    holds_integers: bool
+
+    @property
+    def integer(self) -> bool:
+        return self.holds_integers
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.subscripts
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, subscripts=children)
+
+
+@node
+class Segment(Expr):
+    """In a kernel: the `e` with `offsets[e] <= position < offsets[e + 1]`, else -1."""
+
+    offsets: str
+    position: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.position,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, position=children[0])
+
+
+@node
+class Sum(Expr):
+    """In a kernel: the sum of `body` as `index` runs from 0 to `size` - 1. Always a real."""
+
+    index: str
+    size: Expr
+    body: Expr
+
+    @property
+    def integer(self) -> bool:
+        return False
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.size, self.body)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Sum(self.index, *children)
+
+    @cached_property
+    def indices(self) -> frozenset[str]:
+        return self.body.indices - {self.index}
+
+
+def lift(value: Expr | int | float) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    return Int(int(value)) if isinstance(value, int) else Real(value)
+
+
+def op(name: str, *operands: Expr | int | float) -> Expr:
+    """An operation, with integer constants folded. Real arithmetic is never rewritten."""
+    args = tuple(map(lift, operands))
+    values = [arg.value if isinstance(arg, Int) else None for arg in args]
+    built = Op(name, args)
+    if name == "where" and values[0] is not None:
+        chosen = args[1] if values[0] else args[2]
+        return chosen if chosen.integer == built.integer else built
+    if not all(arg.integer for arg in args):
+        return built
+    if name in INTEGER_OPS and None not in values:
+        return Int(int(INTEGER_OPS[name](*values)))
+    if (name, values[-1]) in (("+", 0), ("-", 0), ("*", 1), ("//", 1), ("cdiv", 1)):
+        return args[0]
+    if (name, values[0]) in (("+", 0), ("*", 1)):
+        return args[1]
+    if (name == "*" and 0 in values) or (name, values[-1]) == ("%", 1):
+        return Int(0)
+    return built
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct node once, children before their parents."""
+    seen: set[Expr] = set()
+
+    def visit(expr: Expr) -> Iterator[Expr]:
+        if expr not in seen:
+            seen.add(expr)
+            for child in expr.children:
+                yield from visit(child)
+            yield expr
+
+    for root in roots:
+        yield from visit(root)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply `rule` to every node, children first."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(root):
+        children = tuple(done[child] for child in expr.children)
+        done[expr] = rule(expr if children == expr.children else expr.with_children(children))
+    return done[root]
+
+
+def substitute(root: Expr, replacements: Mapping[Any, Expr]) -> Expr:
+    """Replace whole nodes, outermost first and all at once: a replacement is not searched again."""
+    done = dict(replacements)
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            children = tuple(map(visit, expr.children))
+            done[expr] = expr if children == expr.children else expr.with_children(children)
+        return done[expr]
+
+    return visit(root)
+
+
+def with_sizes(expr: Expr, sizes: Mapping[str, int]) -> Expr:
+    return substitute(expr, {Size(name): Int(value) for name, value in sizes.items()})
+
+
+def constant(expr: Expr, sizes: Mapping[str, int] | None = None) -> int:
+    """The value of an integer expression of sizes, all of which are given."""
+    folded = with_sizes(expr, sizes) if sizes else expr
+    assert isinstance(folded, Int), f"not a constant: {folded}"
+    return folded.value

@@ -1,0 +1,99 @@
+"""Formats, with their parameters filled in and their `let`s expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from garrison_dsl.errors import Span
+from garrison_dsl.ir.expr import Expr, FieldValue, Index, Size
+from garrison_dsl.ir.types import ElementType, default_word
+
+
+@dataclass(frozen=True)
+class Field:
+    """`word` and `along` are filled in with their defaults; inside a struct they mean nothing."""
+
+    name: str
+    type: ElementType
+    subscripts: tuple[Expr, ...]
+    word: ElementType
+    along: int
+    bound: Expr | None = None
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Struct:
+    name: str
+    subscripts: tuple[Expr, ...]
+    members: tuple[Field | Struct, ...]
+    span: Span | None = field(default=None, compare=False)
+
+
+Member = Field | Struct
+
+
+@dataclass(frozen=True)
+class Assignment:
+    field: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Format:
+    """Expressions use `Index` for the indices, `Size` for their upper-case sizes and `FieldValue` for fields."""
+
+    name: str = field(compare=False)  # as a user would write it, for messages only
+    indices: tuple[str, ...]
+    members: tuple[Member, ...]
+    decode: Expr
+    encode: tuple[Assignment, ...] | None = None
+    span: Span | None = field(default=None, compare=False)
+
+    @staticmethod
+    def plain(element: ElementType, rank: int) -> Format:
+        """How an argument of element type is stored: one nameless field, in row-major order."""
+        indices = tuple(f"i{axis}" for axis in range(rank))
+        only = Field("", element, tuple(map(Index, indices)), default_word(element), max(rank - 1, 0))
+        return Format(str(element), indices, (only,), FieldValue("", element))
+
+    @property
+    def element(self) -> ElementType | None:
+        """The element type, if this is a plain format."""
+        return self.paths[""].field.type if "" in self.paths else None
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(Size(index.upper()) for index in self.indices)
+
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        """Every field by name, in order, those in structs included."""
+
+        def descend(members: tuple[Member, ...], outer: tuple[Struct, ...]) -> Iterator[Path]:
+            for member in members:
+                if isinstance(member, Struct):
+                    yield from descend(member.members, (*outer, member))
+                else:
+                    yield Path(outer, member)
+
+        return {path.field.name: path for path in descend(self.members, ())}
+
+
+@dataclass(frozen=True)
+class Path:
+    """A field and the structs around it, outermost first."""
+
+    structs: tuple[Struct, ...]
+    field: Field
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return (*self.structs, self.field)
+
+    @property
+    def subscripts(self) -> tuple[Expr, ...]:
+        """Elements share a slot of the field when all of these agree."""
+        return tuple(subscript for member in self.members for subscript in member.subscripts)

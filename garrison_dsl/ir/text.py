@@ -1,0 +1,93 @@
+"""The stable text form of expressions, formats and kernels. It reads like `.gq`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from garrison_dsl.ir import expr as E
+from garrison_dsl.ir.formats import Format, Member, Struct
+from garrison_dsl.ir.kernels import Definition, Kernel, Tensor
+from garrison_dsl.ir.types import default_word
+
+_PRECEDENCE = {**dict.fromkeys(E.COMPARISONS, 1), "+": 2, "-": 2, "*": 3, "/": 3, "//": 3, "%": 3}
+_UNARY = 4
+
+
+def show(expr: E.Expr, context: int = 0) -> str:
+    """`context` is the precedence below which the text needs parentheses."""
+    match expr:
+        case E.Int(value) | E.Real(value):
+            return repr(value)
+        case E.Index(name) | E.Size(name) | E.FieldValue(name):
+            return name
+        case E.Encoded():
+            return "v"
+        case E.Op("neg", (operand,)):
+            return f"-{show(operand, _UNARY)}"
+        case E.Op(name, (left, right)) if name in _PRECEDENCE:
+            level = _PRECEDENCE[name]
+            text = f"{show(left, level + (name in E.COMPARISONS))} {name} {show(right, level + 1)}"
+            return f"({text})" if level < context else text
+        case E.Op(name, args):
+            return f"{name}({show_all(args)})"
+        case E.Round(element, operand):
+            return f"{element}({show(operand)})"
+        case E.Bitcast(element, operand):
+            return f"bitcast({element}, {show(operand)})"
+        case E.Reduce(kind, field, body):
+            return f"{kind}[{field}]({show(body)})"
+        case E.Read(tensor, subscripts):
+            return tensor + brackets(subscripts)
+        case E.Segment(offsets, position):
+            return f"segment({offsets}, {show(position)})"
+        case E.Sum(index, _, body):
+            return f"sum[{index}]({show(body)})"
+    return str(expr)  # nodes of later passes print themselves
+
+
+def show_all(exprs: Iterable[E.Expr]) -> str:
+    return ", ".join(map(show, exprs))
+
+
+def brackets(subscripts: tuple[E.Expr, ...]) -> str:
+    return f"[{show_all(subscripts)}]" if subscripts else ""
+
+
+def show_format(format: Format) -> str:
+    lines = [f"format {format.name}[{', '.join(format.indices)}] {{"]
+    lines += [f"  {_show_member(member)}" for member in format.members]
+    lines.append(f"  decode {show(format.decode)}")
+    if format.encode is not None:
+        lines.append(f"  encode v {{ {'; '.join(f'{each.field} = {show(each.value)}' for each in format.encode)} }}")
+    return "\n".join([*lines, "}"])
+
+
+def show_tensor(tensor: Tensor) -> str:
+    return f"{tensor.name}: {tensor.format.name}{brackets(tensor.shape)}"
+
+
+def show_definition(definition: Definition) -> str:
+    return f"{definition.tensor.name}[{', '.join(definition.indices)}] = {show(definition.value)}"
+
+
+def show_kernel(kernel: Kernel) -> str:
+    arguments = ", ".join(map(show_tensor, kernel.arguments))
+    dynamic = [size for size in kernel.sizes if size not in kernel.static_sizes]
+    lines = [f"kernel {kernel.name}({arguments}) -> {show_tensor(kernel.output.tensor)} {{"]
+    lines.append(f"  # static: {', '.join(kernel.static_sizes) or 'none'}; dynamic: {', '.join(dynamic) or 'none'}")
+    for let in kernel.lets:
+        lines.append(f"  let {let.tensor.name}: {let.tensor.format.name}[{', '.join(let.indices)}] = {show(let.value)}")
+    lines.append(f"  {show_definition(kernel.output)}")
+    lines += [f"  on {pin.target} {{ {pin.setting} = {pin.value} }}" for pin in kernel.pins]
+    return "\n".join([*lines, "}"])
+
+
+def _show_member(member: Member) -> str:
+    if isinstance(member, Struct):
+        inner = "; ".join(map(_show_member, member.members))
+        return f"{member.name}: struct{brackets(member.subscripts)} {{ {inner} }}"
+    text = f"{member.name}: {member.type}{brackets(member.subscripts)}"
+    turned = member.along != max(len(member.subscripts) - 1, 0)
+    if turned or member.word != default_word(member.type):
+        text += f" in {member.word}" + (f" along {member.along}" if turned else "")
+    return text if member.bound is None else f"{text} < {show(member.bound)}"
