@@ -1,0 +1,1 @@
+"""Hardware as data: one frozen row for each instruction and each target."""

@@ -1,0 +1,48 @@
+"""A generated TileLang program, with all that is needed to build and launch it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from garrison_dsl.ir.expr import Expr
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str  # in the program
+    key: str  # in a call's table of values: "x", "w.q", a size, or a name that starts with "$"
+    dtype: str  # "tensor", "int32", "int64" or "float32"
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How the copy engine reads a matrix: boxes of 128 swizzled bytes by `box_rows`, with zeros outside."""
+
+    tensor: str  # a parameter's name, as is `rows`
+    rows: str
+    columns: int
+    element_bytes: int
+    row_bytes: int
+    box_rows: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """A launch takes the parameters in order, then the number of blocks."""
+
+    name: str
+    text: str
+    parameters: tuple[Parameter, ...]
+    blocks: Expr  # of sizes, named by their keys
+    threads: int
+    tensor_map: TensorMap | None = None
+    fuses_multiply_add: bool = True
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that lives for one call."""
+
+    key: str
+    bytes: Expr
+    zeroed: bool = False

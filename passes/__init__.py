@@ -1,0 +1,1 @@
+"""The passes that lower a kernel, one to a file. `pipeline` lists them."""

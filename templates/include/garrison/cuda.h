@@ -1,0 +1,98 @@
+// What every generated CUDA kernel needs. It stands in for TileLang's own headers, which bring in CUTLASS and
+// multiply the compile time by five.
+#pragma once
+#include <stdint.h>
+
+#define GQ_FN static __device__ __forceinline__
+#define GQ_TABLE static __device__ const
+typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned char uchar;
+
+// Parameters keep their declared types, but are only ever read as bits.
+struct half_t { ushort bits; };
+struct bfloat16_t { ushort bits; };
+struct fp8_e4_t { uchar bits; };
+struct fp8_e5_t { uchar bits; };
+struct fp8_e8_t { uchar bits; };
+struct fp4_e2_t { uchar bits; };
+
+GQ_FN float gq_as_float(uint bits) { return __uint_as_float(bits); }
+GQ_FN uint gq_as_bits(float x) { return __float_as_uint(x); }
+GQ_FN float gq_quotient(float a, float b) { return __fdividef(a, b); }
+
+GQ_FN float gq_max(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+GQ_FN float gq_min(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+#include "memory.h"
+#include "scalar.h"
+
+GQ_FN float gq_from_float16(uint code) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(ushort(code)));
+  return result;
+}
+
+GQ_FN uint gq_pair_float16(float low, float high) {
+  uint pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GQ_FN uint gq_pair_bfloat16(float low, float high) {
+  uint pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GQ_FN int gq_to_float16(float x) { return gq_pair_float16(x, 0.f); }
+GQ_FN int gq_to_bfloat16(float x) { return gq_pair_bfloat16(x, 0.f); }
+
+// FP8 conversions, from SM89 on.
+GQ_FN uint gq_pair_e4m3(float low, float high) {
+  ushort pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GQ_FN uint gq_pair_e5m2(float low, float high) {
+  ushort pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+GQ_FN int gq_to_e4m3(float x) { return gq_pair_e4m3(x, 0.f); }
+GQ_FN int gq_to_e5m2(float x) { return gq_pair_e5m2(x, 0.f); }
+
+GQ_FN void gq_sync_block() { __syncthreads(); }
+
+// Touches the whole aligned word, so the tensor's allocation is padded to one.
+GQ_FN void gq_or8(void* tensor, int64_t index, int bits) {
+  if (bits & 255) atomicOr(static_cast<uint*>(tensor) + (index >> 2), uint(bits & 255) << (index & 3) * 8);
+}
+
+GQ_FN void gq_raise(void* ranks, int64_t slot, uint rank) {
+  uint* place = static_cast<uint*>(ranks) + slot;
+  if (*static_cast<volatile uint*>(place) < rank) atomicMax(place, rank);
+}
+
+GQ_FN void gq_tally(void* totals, int64_t slot, float x) {
+  atomicAdd(static_cast<double*>(totals) + 2 * slot, double(x));
+  atomicAdd(static_cast<double*>(totals) + 2 * slot + 1, 1.0);
+}
+
+// The maximum over each aligned team of `lanes` threads, a power of two up to a warp.
+GQ_FN float gq_team_max(float x, int lanes) {
+#pragma unroll
+  for (int step = 1; step < lanes; step *= 2) x = gq_max(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}

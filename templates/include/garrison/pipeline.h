@@ -1,0 +1,175 @@
+// Shared memory, barriers, asynchronous copies and warpgroup control for the tuned kernels.
+// Shared memory is addressed by 32-bit byte addresses.
+#pragma once
+#include "recipes.h"
+
+GQ_FN int gq_shared_address(const void* pointer) { return int(__cvta_generic_to_shared(pointer)); }
+GQ_FN int gq_from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+GQ_FN void gq_sync_warp() { __syncwarp(); }
+GQ_FN int gq_count_lanes(int holds) { return __popc(__ballot_sync(~0u, holds)); }
+GQ_FN int gq_count_lower_lanes(int holds) { return __popc(__ballot_sync(~0u, holds) & ((1u << threadIdx.x % 32) - 1)); }
+
+GQ_FN int gq_running_total(int value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    int lower = __shfl_up_sync(~0u, value, step);
+    if (threadIdx.x % 32 >= step) value += lower;
+  }
+  return value;
+}
+
+GQ_FN void gq_read_shared(uint* to, int address, int bytes) {
+  if (bytes == 16)
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+  if (bytes == 8) asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
+  if (bytes == 4) asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[0]) : "r"(address) : "memory");
+  if (bytes == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(to[0]) : "r"(address) : "memory");
+}
+
+GQ_FN int gq_shared_integer(int address) {
+  uint word;
+  gq_read_shared(&word, address, 4);
+  return word;
+}
+
+GQ_FN void gq_write_shared(int address, uint word) {
+  asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(word) : "memory");
+}
+
+GQ_FN void gq_count_in_shared(int address) { asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(address) : "memory"); }
+
+GQ_FN void gq_load_matrices(uint* to, int address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+GQ_FN void gq_barrier_init(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+GQ_FN void gq_barrier_arrive(int barrier) {
+  uint64_t state;
+  asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(barrier) : "memory");
+}
+
+GQ_FN void gq_barrier_wait(int barrier, int parity) {
+  uint done;
+  do {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+#else
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+#endif
+  } while (!done);
+}
+
+// Sixteen bytes, or as many zeros if `present` is 0.
+GQ_FN void gq_copy16(int to, const void* tensor, int64_t byte, int present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(present ? 16 : 0) : "memory");
+}
+
+// Arrives once this thread's earlier gq_copy16 calls have landed.
+GQ_FN void gq_arrive_after_copies(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory");
+}
+
+GQ_FN void gq_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Consumers meet at barrier 1, so that producers can run ahead.
+GQ_FN void gq_sync_consumers(int threads) { asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory"); }
+
+GQ_FN int gq_any_consumer(int holds, int threads) {
+  int any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"(holds), "r"(threads) : "memory");
+  return any;
+}
+
+// True in the last of `pieces` blocks to finish a tile, which also leaves the counter at zero.
+GQ_FN int gq_arrive_last(void* counters, int index, int pieces, int threads) {
+  gq_sync_consumers(threads);
+  int before = -1;
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(static_cast<uint*>(counters) + index), "r"(pieces - 1) : "memory");
+  return gq_any_consumer(before == pieces - 1, threads);
+}
+
+// True if every other block has already finished the tile; then the counter goes back to zero.
+GQ_FN int gq_others_arrived(void* counters, int index, int pieces, int threads) {
+  int arrived = -1;
+  if (threadIdx.x == 0) {
+    uint* counter = static_cast<uint*>(counters) + index;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
+    if (arrived == pieces - 1) *counter = 0;
+  }
+  return gq_any_consumer(arrived == pieces - 1, threads);
+}
+
+// Partial sums pass between blocks through L2, four at a time.
+GQ_FN void gq_write_partial(void* partials, int index, const float* from) {
+  asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
+               :: "l"(static_cast<float*>(partials) + 4 * index), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
+               : "memory");
+}
+
+GQ_FN void gq_read_partial(float* to, const void* partials, int index) {
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(static_cast<const float*>(partials) + 4 * index)
+               : "memory");
+}
+
+// Exact below 2^22, and eight times as fast as a conversion.
+GQ_FN float gq_small_integer_to_float(int x) { return gq_as_float(x + 0x4b400000) - 12582912.f; }
+
+#if __CUDA_ARCH__ >= 900
+struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
+
+// TileLang calls these two at the top of a kernel that has a tensor map.
+namespace tl {
+template <int> GQ_FN bool tl_shuffle_elect() { return threadIdx.x == 0; }
+GQ_FN void prefetch_tma_descriptor(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+}  // namespace tl
+
+// Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
+GQ_FN void gq_fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+GQ_FN void gq_arrive_expecting(int barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+GQ_FN void gq_copy_bulk(int to, const void* tensor, int64_t byte, int bytes, int barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(barrier) : "memory");
+}
+
+GQ_FN void gq_copy_box(int to, const CUtensorMap& map, int column, int row, int barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+// Rows of 128 swizzled bytes, in groups of eight that lie 1024 bytes apart.
+GQ_FN uint64_t gq_matrix_descriptor(int address_in_16_bytes) {
+  return 0x4000004000000000ull | uint(address_in_16_bytes + 0x10000);
+}
+
+GQ_FN void gq_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GQ_FN void gq_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+#define gq_wgmma_wait(pending) asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory")
+#define gq_release_registers(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count))
+#define gq_claim_registers(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count))
+
+// Stops the compiler from moving uses of these registers across a wgmma fence or wait.
+GQ_FN void gq_pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+GQ_FN void gq_pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+GQ_FN void gq_pin(uint& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
+template <class Value> GQ_FN void gq_pin_registers(Value* values, int count) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) gq_pin(values[i]);
+}
+#endif

@@ -1,0 +1,88 @@
+// Number conversions and functions, the same on every target. The including header defines GQ_FN, the bit casts
+// and the 16-bit conversions. A code is passed as an int; reals are float32.
+#pragma once
+
+GQ_FN float gq_nan() { return gq_as_float(0x7fc00000u); }
+GQ_FN float gq_power_of_two(int exponent) { return gq_as_float(uint(exponent + 127) << 23); }
+GQ_FN int gq_bit_field(uint word, int first, int count) { return (word >> first) & ((1u << count) - 1); }
+GQ_FN int gq_sign_extend(uint code, int bits) { return int(code << (32 - bits)) >> (32 - bits); }
+GQ_FN uint gq_deposit(uint word, uint code, int first) { return word | code << first; }
+GQ_FN float gq_from_bfloat16(uint code) { return gq_as_float(code << 16); }
+
+GQ_FN float gq_abs(float x) { return gq_as_float(gq_as_bits(x) & 0x7fffffffu); }
+GQ_FN float gq_neg(float x) { return -x; }
+GQ_FN float gq_floor(float x) { return floorf(x); }
+GQ_FN float gq_ceil(float x) { return ceilf(x); }
+GQ_FN float gq_round(float x) { return rintf(x); }
+GQ_FN float gq_exp(float x) { return expf(x); }
+GQ_FN float gq_log(float x) { return logf(x); }
+GQ_FN float gq_sqrt(float x) { return sqrtf(x); }
+GQ_FN float gq_tanh(float x) { return tanhf(x); }
+GQ_FN float gq_erf(float x) { return erff(x); }
+GQ_FN float gq_relu(float x) { return gq_max(x, 0.f); }
+GQ_FN float gq_clamp(float x, float low, float high) { return gq_min(gq_max(x, low), high); }
+GQ_FN float gq_sigmoid(float x) { return gq_quotient(1.f, 1.f + expf(-x)); }
+GQ_FN float gq_silu(float x) { return gq_quotient(x, 1.f + expf(-x)); }
+GQ_FN float gq_gelu(float x) { return 0.5f * x * (1.f + erff(x * 0.70710678f)); }
+GQ_FN float gq_gelu_tanh(float x) { return 0.5f * x * (1.f + tanhf(0.79788456f * (x + 0.044715f * x * x * x))); }
+GQ_FN float gq_divide(float a, float b) { return a / b; }
+GQ_FN float gq_divide_or_zero(float a, float b) { return b == 0.f ? 0.f : a / b; }
+GQ_FN int gq_differ(float a, float b) { return a != b; }
+GQ_FN int gq_equal(float a, float b) { return a == b; }
+GQ_FN int gq_less(float a, float b) { return a < b; }
+GQ_FN int gq_at_most(float a, float b) { return a <= b; }
+GQ_FN float gq_exp2(float x) { return exp2f(x); }
+
+// Exact, subnormal results included.
+GQ_FN float gq_exp2_integer(int64_t power) {
+  int exponent = power < -160 ? -160 : power > 160 ? 160 : int(power);
+  return gq_power_of_two(exponent / 2) * gq_power_of_two(exponent - exponent / 2);
+}
+
+GQ_FN int gq_exponent(float x) { return int(gq_as_bits(x) >> 23 & 255) - 127; }
+
+// A signed float of at most 8 bits. Magnitudes above `largest` are NaN, apart from `infinity`; so is `lone_nan`.
+GQ_FN float gq_from_small_float(int code, int exp, int man, int bias, int largest, int infinity, int lone_nan) {
+  int magnitude = code & ((1 << (exp + man)) - 1);
+  uint normal = uint(magnitude + ((127 - bias) << man)) << (23 - man);
+  uint subnormal = gq_as_bits(float(magnitude) * gq_power_of_two(1 - bias - man));
+  uint bits = magnitude >> man ? normal : subnormal;
+  bits = magnitude == infinity ? 0x7f800000u : magnitude > largest || code == lone_nan ? 0x7fc00000u : bits;
+  return gq_as_float(bits | uint(code >> (exp + man) & 1) << 31);
+}
+
+// Nearest, ties to even, saturating. `lone_nan` is the code of NaN in a type that has no negative zero.
+GQ_FN int gq_to_small_float(float x, int exp, int man, int bias, int largest, int nan, int lone_nan) {
+  uint bits = gq_as_bits(x) & 0x7fffffffu;
+  int below = 23 - man, rebias = (127 - bias) << man;
+  int normal = int((bits + (1u << (below - 1)) - 1 + (((bits >> below) - rebias) & 1)) >> below) - rebias;
+  float steps = gq_as_float(bits) * gq_power_of_two(bias + man - 1);
+  int magnitude = steps < float(1 << man) ? int(rintf(steps)) : normal < largest ? normal : largest;
+  int code = magnitude | int(gq_as_bits(x) >> 31) << (exp + man);
+  return x != x ? nan : code == lone_nan ? 0 : code;
+}
+
+// The unsigned float that is all exponent: code 0 is 2^-127, which float32 holds as a subnormal.
+GQ_FN float gq_from_exponent(int code) { return gq_as_float(code == 255 ? 0x7fc00000u : code ? code << 23 : 0x400000); }
+
+GQ_FN int gq_to_exponent(float x) {
+  uint bits = gq_as_bits(x);
+  int code = (bits + 0x3fffff + (bits >> 23 & 1)) >> 23;
+  return x != x ? 255 : int(bits) <= 0x600000 ? 0 : code < 254 ? code : 254;
+}
+
+GQ_FN int64_t gq_to_integer(float x, int64_t low, int64_t high) {
+  return x != x ? 0 : x <= float(low) ? low : x >= float(high) ? high : int64_t(rintf(x));
+}
+
+GQ_FN int gq_to_small_integer(float x, int low, int high) {
+  return x != x ? 0 : int(rintf(fminf(fmaxf(x, float(low)), float(high))));
+}
+
+// An order-keeping map from floats to positive integers, with NaN on top, so that zeroed memory is "no value yet".
+GQ_FN uint gq_rank(float x) {
+  uint bits = gq_as_bits(x);
+  return x != x ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+GQ_FN float gq_unrank(uint rank) { return gq_as_float(rank >> 31 ? rank & 0x7fffffffu : ~rank); }
