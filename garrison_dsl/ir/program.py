@@ -46,3 +46,13 @@ class Scratch:
     key: str
     bytes: Expr
     zeroed: bool = False
+
+
+@dataclass(frozen=True)
+class DeviceSource:
+    """What TileLang makes of a program. It drops unused parameters and sorts the rest by name."""
+
+    text: str
+    entry: str
+    arguments: tuple[str, ...]  # a tensor map goes by its tensor's name and "_desc"
+    shared_bytes: int

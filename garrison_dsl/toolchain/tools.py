@@ -1,0 +1,60 @@
+"""Finding and running the compilers."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from garrison_dsl.errors import error
+
+INCLUDE_DIR = Path(__file__).parent.parent / "templates" / "include"
+_PIP_PACKAGES = {"nvcc": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+
+
+def host_compiler() -> str:
+    wanted = os.environ.get("CXX") or "g++"
+    if found := shutil.which(wanted):
+        return found
+    raise error(f"the C++ compiler '{wanted}' was not found", "install g++, or name another compiler in CXX")
+
+
+def cuda_tool(name: str) -> str:
+    """A CUDA tool from CUDA_HOME, the PATH, NVIDIA's pip packages or the toolkit's usual place, in that order."""
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [str(Path(home, "bin")) for home in [os.environ.get("CUDA_HOME")] if home]
+    folders += os.get_exec_path()
+    folders += [str(Path(root, "cu13", "bin")) for root in (wheels and wheels.submodule_search_locations) or ()]
+    if found := shutil.which(name, path=os.pathsep.join([*folders, "/usr/local/cuda/bin"])):
+        return found
+    raise error(f"{name} was not found", f"set CUDA_HOME to a CUDA toolkit, or run: pip install {_PIP_PACKAGES[name]}")
+
+
+def run_tool(command: list[str], input: str | None = None) -> str:
+    """What the tool prints on standard output."""
+    done = subprocess.run(command, input=input, capture_output=True, text=True)
+    if done.returncode:
+        report = "\n".join(done.stderr.strip().splitlines()[:20])
+        fix = "check that the compiler works and that the disk has room; if so, report this with the spec"
+        raise error(f"{Path(command[0]).name} failed:\n{report}", fix)
+    return done.stdout
+
+
+@cache
+def identity(tool: str) -> str:
+    return run_tool([tool, "--version"])
+
+
+@cache
+def native_features(compiler: str) -> str:
+    """What -march=native means here, so that machines can share a cache."""
+    return "".join(sorted(run_tool([compiler, "-march=native", "-dM", "-E", "-xc++", "-"], "").splitlines()))
+
+
+@cache
+def headers_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(INCLUDE_DIR.rglob("*.h")))).hexdigest()
