@@ -1,0 +1,236 @@
+"""Syntax to IR expressions and types. Formats and kernels each add their own reads and reductions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from garrison_dsl.errors import Error, Span, error
+from garrison_dsl.ir import expr as E
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.types import ElementType, IntType
+from garrison_dsl.language import limits, tree
+from garrison_dsl.language.constants import fold_literal
+from garrison_dsl.language.element_types import CONSTRUCTORS, construct
+from garrison_dsl.language.report import counted, each
+from garrison_dsl.language.scope import AppliedFormat, ParameterValue, Scope, Template
+
+DIVISIONS = ("//", "%", "cdiv")
+_SIGNATURES = {
+    **dict.fromkeys((*E.REAL_FUNCTIONS, "abs", "relu", "exponent"), ("x",)),
+    **dict.fromkeys(("min", "max", "cdiv"), ("a", "b")),
+    "clamp": ("x", "lo", "hi"),
+    "where": ("condition", "a", "b"),
+    "extract": ("i", "first", "count"),
+    "maxof": ("T",),
+    "bitcast": ("T", "i"),
+    "segment": ("offsets", "m"),
+}
+
+
+@dataclass(frozen=True)
+class _Traits:
+    depth: int
+    nodes: int
+    constant: bool  # an integer that is known once the sizes are
+    subscript: bool  # made only of what a subscript may be made of
+    magnitude: int  # a size that an integer can reach, with indices and sizes counted as 1
+
+
+class Expressions:
+    """Resolves expressions that have no tensors in them, such as the arguments of a type."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._traits: dict[E.Expr, _Traits] = {}
+
+    def value(self, syntax: tree.Expression) -> E.Expr:
+        built = fold_literal(self._build(syntax))
+        traits = self._traits_of(built)
+        if traits.depth > limits.EXPRESSION_DEPTH:
+            message = f"with its lets expanded, this expression nests more than {limits.EXPRESSION_DEPTH} deep"
+            raise error(message, "simplify it", syntax.span)
+        if traits.nodes > limits.EXPRESSION_NODES:
+            message = f"with its lets expanded, this expression has more than {limits.EXPRESSION_NODES:,} nodes"
+            raise error(message, "simplify it", syntax.span)
+        if (built.value if isinstance(built, E.Int) else traits.magnitude) not in limits.INTEGERS:
+            raise error("this integer may not fit int64", "make an operand real, as in 1.0 * x", syntax.span)
+        return built
+
+    def constant(self, syntax: tree.Expression, what: str) -> E.Expr:
+        value = self.value(syntax)
+        if not self._traits_of(value).constant:
+            raise error(f"{what} must be a constant integer", "use only integers, parameters and sizes", syntax.span)
+        return value
+
+    def subscript(self, syntax: tree.Expression) -> E.Expr:
+        value = self.value(syntax)
+        if not value.integer:
+            raise error("a subscript must be an integer, but this is a real", "divide with //, not /", syntax.span)
+        if not self._traits_of(value).subscript:
+            fix = "use only +, -, and *, // or % by a constant"
+            raise error("this is too general for a subscript", fix, syntax.span)
+        return value
+
+    def element_type(self, syntax: tree.Expression) -> ElementType:
+        if isinstance(syntax, tree.Call) and syntax.name.text in CONSTRUCTORS:
+            return construct(syntax, self.value)
+        if not isinstance(syntax, tree.Name | tree.Call):
+            raise error("this is not a type", "write an element type, such as int4 or float16", syntax.span)
+        name = tree.name_of(syntax)
+        meaning = self.scope.lookup(name, also=CONSTRUCTORS)
+        if not isinstance(meaning, ElementType):
+            what = "a format" if isinstance(meaning, Template | AppliedFormat) else "a value"
+            message = f"'{name.text}' is {what}, but an element type is needed here"
+            raise error(message, "write an element type, such as int4 or float16", name.span)
+        if isinstance(syntax, tree.Call):
+            raise error(f"'{name.text}' takes no arguments", "a shape goes in square brackets", syntax.span)
+        return meaning
+
+    def parameter_value(self, syntax: tree.Expression) -> ParameterValue:
+        if isinstance(syntax, tree.Call) and syntax.name.text in CONSTRUCTORS:
+            return self.element_type(syntax)
+        if isinstance(syntax, tree.Name) and not isinstance(self.scope.lookup(syntax), E.Expr):
+            return self.element_type(syntax)
+        return self.constant(syntax, "a format's argument that is not an element type")
+
+    def read(self, name: tree.Name, subscripts: tuple[tree.Expression, ...], span: Span) -> E.Expr:
+        self.scope.lookup(name)
+        fix = f"write just '{name.text}'; a field is read at the slot that its definition gives"
+        raise error(f"'{name.text}' takes no subscripts here", fix, span)
+
+    def reduction(self, syntax: tree.Reduction) -> E.Expr:
+        fix = "a kernel has sum[k](...); an encode has max[field](...), min[field](...) and mean[field](...)"
+        raise error(f"there is no reduction '{syntax.name.text}' here", fix, syntax.name.span)
+
+    def segment(self, offsets: tree.Expression, position: tree.Expression) -> E.Expr:
+        raise error("'segment' is only for kernels", "subscript with an integer field instead", offsets.span)
+
+    def _build(self, syntax: tree.Expression) -> E.Expr:
+        match syntax:
+            case tree.Number(value=value):
+                return E.lift(value)
+            case tree.Name():
+                return self._name(syntax)
+            case tree.Negate(operand=operand):
+                return E.op("neg", self.value(operand))
+            case tree.Binary(operator="//", right=tree.Name() as word) if self.scope.find(word.text) is None:
+                raise self._unknown_divisor(word)
+            case tree.Binary(operator=operator, left=left, right=right):
+                return self._operation(operator, (left, right))
+            case tree.Call():
+                return self._call(syntax)
+            case tree.Access(name=name, subscripts=subscripts):
+                return self.read(name, subscripts, syntax.span)
+            case tree.Reduction():
+                return self.reduction(syntax)
+
+    def _name(self, name: tree.Name) -> E.Expr:
+        if name.text in _SIGNATURES and self.scope.find(name.text) is None:
+            raise error(f"'{name.text}' is a function", _usage(name.text), name.span)
+        meaning = self.scope.lookup(name)
+        if isinstance(meaning, Tensor):
+            return self.read(name, (), name.span)
+        if not isinstance(meaning, E.Expr):
+            raise error(f"'{name.text}' is a type, but a number is needed here", "write a number", name.span)
+        return meaning
+
+    def _unknown_divisor(self, word: tree.Name) -> Error:
+        """The word after `//` may be a comment."""
+        try:
+            self.scope.lookup(word)
+        except Error as problem:
+            for unknown in problem.diagnostics:
+                return error(unknown.message, f"{unknown.fix} ('//' divides; a comment starts with #)", word.span)
+        return Error()
+
+    def _call(self, call: tree.Call) -> E.Expr:
+        name = call.name.text
+        if name == "sum" and self.scope.find(name) is None:
+            raise error("a sum names the index that it runs over", "write sum[k](...)", call.span)
+        if name in CONSTRUCTORS:
+            fix = "to convert a number, write a type's full name, as in int32(x) or float32(x)"
+            raise error(f"'{name}(...)' is a type, but a number is needed here", fix, call.span)
+        element = None if name in _SIGNATURES else self.scope.lookup(call.name, also=_SIGNATURES)
+        if element is not None and not isinstance(element, ElementType):
+            fix = "write * to multiply, or square brackets to subscript"
+            raise error(f"'{name}' is not a function or an element type", fix, call.name.span)
+        count = len(_SIGNATURES.get(name, "x"))
+        if len(call.arguments) != count or any(argument.keyword for argument in call.arguments):
+            raise error(f"'{name}' takes {counted(count, 'argument')}, by position", _usage(name), call.span)
+        operands = tuple(argument.value for argument in call.arguments)
+        if element is not None:
+            return E.Round(element, self.value(operands[0]))
+        if name == "maxof":
+            return E.lift(self.element_type(operands[0]).largest)
+        if name == "bitcast":
+            return E.Bitcast(self.element_type(operands[0]), _integer(self.value(operands[1]), name, operands[1]))
+        return self.segment(*operands) if name == "segment" else self._operation(name, operands)
+
+    def _operation(self, name: str, operands: tuple[tree.Expression, ...]) -> E.Expr:
+        args = each(self.value, operands)
+        if name in (*DIVISIONS, "extract"):
+            for arg, operand in zip(args, operands):
+                _integer(arg, name, operand)
+            if not self._traits_of(args[-1]).constant:
+                what = "count of bits" if name == "extract" else "divisor"
+                fix = "use only integers, parameters and sizes"
+                raise error(f"the {what} of '{name}' must be a constant", fix, operands[-1].span)
+            check_operands(name, args, operands[-1].span)
+        return E.op(name, *args)
+
+    def _traits_of(self, expr: E.Expr) -> _Traits:
+        if expr not in self._traits:
+            inner = [self._traits_of(child) for child in expr.children]
+            name = expr.name if isinstance(expr, E.Op) else ""
+            constant = isinstance(expr, E.Int | E.Size) or (name in E.INTEGER_OPS and all(t.constant for t in inner))
+            linear = name in ("+", "-", "neg", "//", "%") or (name == "*" and any(t.constant for t in inner))
+            self._traits[expr] = _Traits(
+                depth=max((t.depth + 1 for t in inner), default=0),
+                nodes=1 + sum(t.nodes for t in inner),
+                constant=constant,
+                subscript=constant
+                or isinstance(expr, E.Index | E.FieldValue | E.Read | E.Segment)
+                or (linear and all(t.subscript for t in inner)),
+                magnitude=_magnitude(expr, [t.magnitude for t in inner]) if expr.integer else 0,
+            )
+        return self._traits[expr]
+
+
+def check_operands(name: str, args: tuple[E.Expr, ...], span: Span | None) -> None:
+    """Refuses the constants for which an integer operation is not defined."""
+    values = [arg.value if isinstance(arg, E.Int) else None for arg in args]
+    if name in DIVISIONS and values[1] is not None and values[1] <= 0:
+        raise error(f"the divisor of '{name}' is {values[1]}", "divide by a positive number", span)
+    if name == "extract":
+        first, count = values[1] or 0, 1 if values[2] is None else values[2]
+        if first < 0 or not 0 < count < 64 or first + count > 64:
+            message = f"cannot extract {counted(count, 'bit')} starting at bit {first}"
+            raise error(message, "take 1 to 63 bits from among bits 0 to 63", span)
+
+
+def _magnitude(expr: E.Expr, inner: list[int]) -> int:
+    match expr:
+        case E.Int(value):
+            return abs(value)
+        case E.FieldValue(_, IntType() as element) | E.Round(IntType() as element) | E.Bitcast(IntType() as element):
+            # Any arithmetic at all could overflow the widest int64, so it is taken on trust.
+            return element.largest if element.bits < 64 else 1
+        case E.Op("+" | "-"):
+            return sum(inner)
+        case E.Op("*"):
+            return math.prod(inner)
+        case E.Op("neg" | "abs" | "where"):
+            return max(inner)
+    return 1
+
+
+def _integer(value: E.Expr, function: str, syntax: tree.Expression) -> E.Expr:
+    if not value.integer:
+        fix = "write floor(a / b) for reals; a comment starts with #" if function == "//" else "round it with int32(x)"
+        raise error(f"'{function}' needs an integer, but this is a real", fix, syntax.span)
+    return value
+
+
+def _usage(function: str) -> str:
+    return f"write {function}({', '.join(_SIGNATURES.get(function, 'x'))})"

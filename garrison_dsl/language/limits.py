@@ -1,0 +1,15 @@
+"""The limits of the language. They keep every stage quick and every recursion shallow."""
+
+FILE_BYTES = 256 * 1024
+IMPORT_DEPTH = 16
+EXPRESSION_DEPTH = 64
+EXPRESSION_NODES = 10_000
+STRUCT_DEPTH = 4
+FORMAT_INDICES = 4
+FORMAT_FIELDS = 32
+FIELD_SUBSCRIPTS = 8
+SUBSCRIPT_FIELD_BITS = 16
+KERNEL_ARGUMENTS = 32
+KERNEL_SUMS = 4
+INTEGERS = range(-(1 << 63), 1 << 63)
+DIAGNOSTICS = 25
