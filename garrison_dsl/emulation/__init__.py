@@ -1,0 +1,1 @@
+"""Runs generated GPU source on the CPU, so that its values can be checked without the hardware."""

@@ -1,0 +1,126 @@
+"""Runs generated CUDA source on the CPU, under the least convenient schedule that the PTX manual allows."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from garrison_dsl.emulation.build import THREAD_SYMBOL, kernel_library, runtime_library
+from garrison_dsl.emulation.models import ARCHITECTURES
+from garrison_dsl.errors import Error, error
+from garrison_dsl.ir.program import DeviceSource, Parameter, Program, TensorMap
+
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "float32": ctypes.c_float,
+}
+_MOST_THREADS = 1024
+_MOST_BOX_ROWS = 256
+_ONE_LAUNCH_AT_A_TIME = threading.Lock()  # the runtime's state is global
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("start", ctypes.c_uint64), ("bytes", ctypes.c_uint64))
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("thread", ctypes.c_void_p),
+        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
+        ("tensors", ctypes.POINTER(_Tensor)),
+        ("tensor_count", ctypes.c_int64),
+        ("blocks", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("shared_bytes", ctypes.c_int64),
+        ("reverse", ctypes.c_int64),
+        ("seconds_per_block", ctypes.c_double),
+    )
+
+
+def load(program: Program, source: DeviceSource, arch: int) -> Callable[..., None]:
+    """A function of one value for each of the program's parameters, and then the number of blocks."""
+    if arch not in ARCHITECTURES:
+        raise error(f"architecture {arch} cannot be emulated", f"choose one of {', '.join(map(str, ARCHITECTURES))}")
+    if not 1 <= program.threads <= _MOST_THREADS:
+        raise _fault(program, f"a block cannot have {program.threads} threads")
+    runtime = _runtime()
+    library = ctypes.CDLL(str(kernel_library(source, arch, program.fuses_multiply_add)))
+    return _Kernel(program, source, runtime, ctypes.cast(library[THREAD_SYMBOL], ctypes.c_void_p))
+
+
+@cache
+def _runtime() -> Callable[..., bytes | None]:
+    emulate = ctypes.CDLL(str(runtime_library()), ctypes.RTLD_GLOBAL).garrison_emulate_cuda
+    emulate.restype = ctypes.c_char_p
+    return emulate
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    program: Program
+    source: DeviceSource
+    runtime: Callable[..., bytes | None]
+    thread: ctypes.c_void_p
+
+    def __call__(self, *values: Any, reverse: bool = False, seconds_per_block: float = 30.0) -> None:
+        """`reverse` turns round the order of blocks, warps and lanes."""
+        program = self.program
+        if len(values) != len(program.parameters) + 1:
+            wanted = ", ".join([*(parameter.name for parameter in program.parameters), "the number of blocks"])
+            raise error(f"{program.name} was given {len(values)} values", f"pass {wanted}")
+        given = dict(zip(program.parameters, values))
+        raw = {parameter.name: _raw(parameter, value) for parameter, value in given.items()}
+        if program.tensor_map:
+            raw[f"{program.tensor_map.tensor}_desc"] = _encode(program, program.tensor_map, raw)
+        arguments = [ctypes.addressof(raw[name]) for name in self.source.arguments]
+        tensors = [_Tensor(p.name.encode(), v.data_ptr(), v.nbytes) for p, v in given.items() if p.dtype == "tensor"]
+        launch = _Launch(
+            thread=self.thread,
+            arguments=(ctypes.c_void_p * len(arguments))(*arguments),
+            tensors=(_Tensor * len(tensors))(*tensors),
+            tensor_count=len(tensors),
+            blocks=values[-1],
+            threads=program.threads,
+            shared_bytes=self.source.shared_bytes,
+            reverse=reverse,
+            seconds_per_block=seconds_per_block,
+        )
+        block = ctypes.c_int64()
+        with _ONE_LAUNCH_AT_A_TIME:
+            failure = self.runtime(ctypes.byref(launch), ctypes.byref(block))
+        if failure:
+            raise _fault(program, f"block {block.value}: {failure.decode()}")
+
+
+def _raw(parameter: Parameter, value: Any) -> Any:
+    if parameter.dtype != "tensor":
+        scalar = _SCALARS[parameter.dtype](value)
+        if parameter.dtype != "float32" and scalar.value != value:
+            raise error(f"'{parameter.name}' is {value}, which does not fit {parameter.dtype}", "pass a smaller number")
+        return scalar
+    if not (isinstance(value, torch.Tensor) and value.device.type == "cpu" and value.is_contiguous()):
+        raise error(f"'{parameter.name}' is not a contiguous tensor on the CPU", "pass tensor.cpu().contiguous()")
+    if value.data_ptr() % 16:
+        raise error(f"'{parameter.name}' does not start on a 16-byte boundary", "pass tensor.clone()")
+    return ctypes.c_uint64(value.data_ptr())
+
+
+def _encode(program: Program, matrix: TensorMap, raw: dict[str, Any]) -> ctypes.Array[ctypes.c_int64]:
+    """The 128 bytes of a CUtensorMap, as runtime/launch.h reads them. It refuses what the driver would."""
+    rows = raw[matrix.rows].value
+    if min(rows, matrix.columns) < 1 or matrix.row_bytes % 16 or not 1 <= matrix.box_rows <= _MOST_BOX_ROWS:
+        raise _fault(program, f"the driver would refuse {matrix} with {rows} rows")
+    start = raw[matrix.tensor].value
+    return (ctypes.c_int64 * 16)(start, rows, matrix.columns, matrix.element_bytes, matrix.row_bytes, matrix.box_rows)
+
+
+def _fault(program: Program, message: str) -> Error:
+    fix = "if the tensors have the sizes that the kernel was built for, report this with the spec"
+    return error(f"the emulated kernel {program.name} failed: {message}", fix)

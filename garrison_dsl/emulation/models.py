@@ -1,0 +1,119 @@
+"""Which function of include/ptx.h models each PTX opcode, and which GPUs have the instruction."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+ARCHITECTURES = (800, 860, 890, 900, 1000, 1200)
+_FROM_890 = ARCHITECTURES[2:]
+_FROM_900 = ARCHITECTURES[3:]
+
+
+@dataclass(frozen=True)
+class Model:
+    opcode: str  # a regular expression
+    function: str
+    leading: str = ""  # arguments before the operands, in which \1 is the opcode's first group
+    architectures: tuple[int, ...] = ARCHITECTURES
+    operand_count: int | None = None  # where the function's signature alone would accept a wrong one
+
+
+_SHARED = r"\.shared(?:::cta)?"
+_HALF, _FP8 = "(f16|bf16)", "(e4m3|e5m2)"
+_ORDER = r"(?:\.(?:relaxed|acquire|release|acq_rel))?(?:\.(?:cta|gpu|sys))?"
+_CACHE = r"(?:\.(?:ca|cg|cs|wb|wt))?(?:\.nc)?(?:\.L1::\w+)?(?:\.L2::\d+B)?"
+_WORD = r"\.[busf]32"
+_UPDATE = r"\.(add|inc|exch)\.[bus]32"
+_BULK = r"\.shared::(?:cluster|cta)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
+_MMA = r"mma\.sync\.aligned\.m16n8"
+_WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64"
+_ANY_N = "n(" + "|".join(str(n) for n in range(8, 257, 8)) + ")"
+_INTEGER_N = "n(" + "|".join(str(n) for n in (8, 24, *range(16, 257, 16))) + ")"
+
+MODELS = (
+    Model(rf"cvt\.f32\.{_HALF}", "cvt_widen", r"Type::\1"),
+    Model(rf"cvt\.rn\.{_HALF}\.f32", "cvt_narrow", r"Type::\1"),
+    Model(rf"cvt\.rn\.{_HALF}x2\.f32", "cvt_pair", r"Type::\1"),
+    Model(rf"cvt\.rn\.satfinite\.{_FP8}x2\.f32", "cvt_saturated_pair", r"Type::\1", _FROM_890),
+    Model(rf"cvt\.rn\.f16x2\.{_FP8}x2", "cvt_widen_pair", r"Type::\1", _FROM_890),
+    Model(r"max\.NaN\.f32", "max_nan"),
+    Model(r"min\.NaN\.f32", "min_nan"),
+    Model(r"lop3\.b32", "lop3"),
+    Model(r"prmt\.b32", "prmt"),
+    Model(rf"mov{_WORD}", "mov"),
+    Model(rf"fma\.rn\.{_HALF}x2", "fma_pair", r"Type::\1"),
+    Model(r"setp\.eq\.[bus]32", "setp", "true"),
+    Model(r"setp\.ne\.[bus]32", "setp", "false"),
+    Model(rf"selp{_WORD}", "selp"),
+    # Memory
+    Model(rf"ld{_SHARED}\.[bu](8|16)", "ld_shared", r"\1 / 8"),
+    Model(rf"st{_SHARED}\.[bus](8|16)", "st_shared", r"\1 / 8"),
+    Model(rf"ld{_SHARED}{_WORD}", "ld_shared", "4"),
+    Model(rf"st{_SHARED}{_WORD}", "st_shared", "4"),
+    Model(rf"ld{_SHARED}\.v([24]){_WORD}", "ld_shared_vector", r"\1"),
+    Model(rf"st{_SHARED}\.v([24]){_WORD}", "st_shared_vector", r"\1"),
+    Model(rf"ld\.global{_CACHE}{_WORD}", "ld_global"),
+    Model(rf"ld\.(?:volatile|(?:relaxed|acquire)\.(?:cta|gpu|sys))\.global{_WORD}", "ld_global_polling"),
+    Model(rf"st{_ORDER}\.global{_CACHE}{_WORD}", "st_global"),
+    Model(rf"ld\.global{_CACHE}\.v([24]){_WORD}", "ld_global_vector", r"\1"),
+    Model(rf"st\.global{_CACHE}\.v([24]){_WORD}", "st_global_vector", r"\1"),
+    Model(rf"atom{_ORDER}{_SHARED}{_UPDATE}", "atom_shared", r"Update::\1"),
+    Model(rf"atom{_ORDER}\.global{_UPDATE}", "atom_global", r"Update::\1"),
+    Model(rf"red{_ORDER}{_SHARED}{_UPDATE}", "red_shared", r"Update::\1"),
+    Model(rf"red{_ORDER}\.global{_UPDATE}", "red_global", r"Update::\1"),
+    # Warps and named barriers
+    Model(r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16", "movmatrix"),
+    Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124]){_SHARED}\.b16", "ldmatrix", r"\1, false"),
+    Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124])\.trans{_SHARED}\.b16", "ldmatrix", r"\1, true"),
+    Model(r"bar\.sync", "bar_sync"),
+    Model(r"bar\.red\.or\.pred", "bar_red", "false"),
+    Model(r"bar\.red\.and\.pred", "bar_red", "true"),
+    # Transaction barriers and asynchronous copies
+    Model(rf"mbarrier\.init{_SHARED}\.b64", "mbarrier_init"),
+    Model(rf"mbarrier\.arrive{_ORDER}{_SHARED}\.b64", "mbarrier_arrive"),
+    Model(rf"mbarrier\.expect_tx{_ORDER}{_SHARED}\.b64", "mbarrier_expect_tx", "", _FROM_900),
+    Model(rf"mbarrier\.arrive\.expect_tx{_ORDER}{_SHARED}\.b64", "mbarrier_arrive_expect_tx", "", _FROM_900),
+    Model(rf"mbarrier\.test_wait\.parity{_ORDER}{_SHARED}\.b64", "mbarrier_test_parity"),
+    Model(rf"mbarrier\.try_wait\.parity{_ORDER}{_SHARED}\.b64", "mbarrier_test_parity", "", _FROM_900),
+    Model(rf"cp\.async\.c[ag]{_SHARED}\.global(?:\.L2::\d+B)?", "cp_async"),
+    Model(rf"cp\.async\.mbarrier\.arrive\.noinc{_SHARED}\.b64", "cp_async_arrive_noinc"),
+    Model(r"cp\.async\.commit_group", "cp_async_commit_group"),
+    Model(r"cp\.async\.wait_group", "cp_async_wait_group"),
+    Model(r"cp\.async\.wait_all", "cp_async_wait_all"),
+    Model(rf"cp\.async\.bulk{_BULK}", "cp_async_bulk", "", _FROM_900),
+    Model(rf"cp\.async\.bulk\.tensor\.2d{_BULK}", "cp_async_bulk_tensor", "", _FROM_900),
+    # Tensor cores
+    Model(rf"{_MMA}k16\.row\.col\.f32\.{_HALF}\.\1\.f32", "mma", r"Type::\1, Type::\1"),
+    Model(rf"{_MMA}k32\.row\.col\.f32\.{_FP8}\.{_FP8}\.f32", "mma", r"Type::\1, Type::\2", _FROM_890),
+    Model(rf"{_MMA}k32\.row\.col\.s32\.s8\.s8\.s32", "mma", "Type::s8, Type::s8"),
+    Model(rf"{_WGMMA}{_ANY_N}k16\.f32\.{_HALF}\.\2", "wgmma", r"\1, Type::\2, Type::\2", (900,), 7),
+    Model(rf"{_WGMMA}{_ANY_N}k32\.f32\.{_FP8}\.{_FP8}", "wgmma", r"\1, Type::\2, Type::\3", (900,), 6),
+    Model(rf"{_WGMMA}{_INTEGER_N}k32\.s32\.s8\.s8", "wgmma", r"\1, Type::s8, Type::s8", (900,), 4),
+    Model(r"wgmma\.commit_group\.sync\.aligned", "wgmma_commit_group", "", (900,)),
+    Model(r"wgmma\.wait_group\.sync\.aligned", "wgmma_wait_group", "", (900,)),
+    # Memory is sequentially consistent here, and registers are not scarce.
+    Model(r"wgmma\.fence\.sync\.aligned", "no_effect", "", (900,)),
+    Model(r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)|prefetch\.global\.L2", "no_effect"),
+    Model(r"fence\.proxy\.async(?:\.global|\.shared::cta)?", "no_effect", "", _FROM_900),
+    Model(r"fence\.mbarrier_init\.release\.cluster|prefetch\.tensormap", "no_effect", "", _FROM_900),
+    Model(r"griddepcontrol\.(?:wait|launch_dependents)", "no_effect", "", _FROM_900),
+    Model(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", "no_effect", "", _FROM_900),
+)
+
+
+class Unmodelled(Exception):
+    """Why an asm statement cannot be emulated."""
+
+
+def model_call(opcode: str, operands: list[str], arch: int) -> str:
+    """The C++ statement that does what the instruction does, on operands that are already C++."""
+    for model in MODELS:
+        if match := re.fullmatch(model.opcode, opcode):
+            if arch not in model.architectures:
+                raise Unmodelled(f"sm_{arch // 10} does not have the instruction {opcode}")
+            if model.operand_count not in (None, len(operands)):
+                raise Unmodelled(f"{opcode} takes {model.operand_count} operands, not {len(operands)}")
+            leading = [match.expand(model.leading)] if model.leading else []
+            return f"{model.function}({', '.join(leading + operands)});"
+    raise Unmodelled(f"the instruction {opcode} has no model")

@@ -1,0 +1,37 @@
+// The part of the CUDA emulator that all kernels share. Blocks run one after another.
+#include "copies.h"
+#include "tensor_cores.h"
+#include "traps.h"
+
+namespace ptx {
+
+static void run_thread() {
+  launch.thread(launch.arguments);
+  leave_warp();
+}
+
+static void run_grid() {
+  for (int64_t turn = 0; turn < launch.blocks; ++turn) {
+    block = launch.reverse ? launch.blocks - 1 - turn : turn;
+    fibers::Traps::note_new_block();
+    reset_memory();
+    reset_warps();
+    reset_copies();
+    reset_tensor_cores();
+    fibers::run_block(launch.threads, launch.reverse, run_thread, land_awaited_copies);
+    check_shared_margins();
+    check_no_bulk_copy_is_left();
+    check_warpgroups_agree();
+  }
+}
+
+}  // namespace ptx
+
+// Null, or what went wrong in `failed_block`.
+extern "C" const char* garrison_emulate_cuda(const ptx::Launch* launch, int64_t* failed_block) {
+  ptx::launch = *launch;
+  fibers::Traps traps(launch->seconds_per_block);
+  const char* failure = fibers::attempt(ptx::run_grid);
+  *failed_block = ptx::block;
+  return failure;
+}

@@ -1,0 +1,54 @@
+// What Python passes to the runtime; cuda.py holds the same structures.
+#pragma once
+#include <cstdarg>
+
+#include "fibers.h"
+#include "ptx.h"
+
+namespace ptx {
+
+struct Tensor {
+  const char* name;
+  b64 start, bytes;
+};
+
+// The content of a CUtensorMap, whose boxes are 128 swizzled bytes wide.
+struct TensorMap {
+  b64 start;
+  int64_t rows, columns, element_bytes, row_bytes, box_rows;
+};
+
+struct Launch {
+  void (*thread)(void** arguments);
+  void** arguments;
+  const Tensor* tensors;
+  int64_t tensor_count, blocks, threads, shared_bytes, reverse;
+  double seconds_per_block;
+};
+
+static Launch launch;
+static unsigned block;
+
+unsigned thread_index() { return fibers::current; }
+unsigned block_index() { return block; }
+unsigned thread_count() { return launch.threads; }
+unsigned block_count() { return launch.blocks; }
+
+static int lane_index() { return fibers::current % 32; }
+static int warp_index() { return fibers::current / 32; }
+static int warp_count() { return (launch.threads + 31) / 32; }
+
+void fail(const char* format, ...) {
+  char message[1024];
+  va_list values;
+  va_start(values, format);
+  std::vsnprintf(message, sizeof message, format, values);
+  va_end(values);
+  fibers::abandon(message);
+}
+
+static void expect_length(Vector registers, int count) {
+  if (int(registers.size()) != count) fail("an operand has %zu registers instead of %d", registers.size(), count);
+}
+
+}  // namespace ptx

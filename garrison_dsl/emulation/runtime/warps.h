@@ -1,0 +1,200 @@
+// Instructions at which the lanes of a warp meet, and the named barriers at which warps meet.
+#pragma once
+#include "accesses.h"
+
+namespace ptx {
+
+// Run once, by the last lane to come, on the operands of all `lanes`.
+using Action = void (*)(void* const* operands, b32 lanes);
+
+struct Warp {
+  b32 live, waiting;
+  Action actions[32];
+  b32 masks[32];
+  void* operands[32];
+};
+
+struct NamedBarrier {
+  b32 threads;  // zero for every warp that is still running
+  int arrived;
+  bool any, all;
+  bool any_was, all_was;
+  fibers::Queue queue;
+};
+
+static Warp warps[fibers::most / 32];
+static NamedBarrier named_barriers[16];
+static int live_warps;
+
+template <class Visit> static void for_each_lane(b32 lanes, Visit visit) {
+  for (; lanes; lanes &= lanes - 1) visit(__builtin_ctz(lanes));
+}
+
+static void reset_warps() {
+  live_warps = warp_count();
+  for (int i = 0; i < live_warps; ++i) {
+    warps[i].live = ~0u >> std::max<int>(0, 32 * (i + 1) - launch.threads);
+    warps[i].waiting = 0;
+  }
+  for (NamedBarrier& barrier : named_barriers) barrier.arrived = 0, barrier.queue.clear();
+}
+
+// Carries out the instruction that `lane` waits at, if all its partners wait there too.
+static bool try_meeting(int lane) {
+  Warp& warp = warps[warp_index()];
+  b32 lanes = warp.masks[lane] & warp.live;
+  if (lanes & ~warp.waiting) return false;
+  bool agree = true;
+  for_each_lane(lanes, [&](int other) {
+    agree &= warp.actions[other] == warp.actions[lane] && warp.masks[other] == warp.masks[lane];
+  });
+  if (!agree) return false;
+  warp.waiting &= ~lanes;
+  warp.actions[lane](warp.operands, lanes);
+  fibers::wake_lanes(warp_index(), lanes);
+  return true;
+}
+
+static void meet(fibers::Reason reason, b32 mask, void* operands, Action action) {
+  Warp& warp = warps[warp_index()];
+  int lane = lane_index();
+  if (!(mask >> lane & 1)) fail("the mask 0x%08x of %s leaves out the lane that runs it", mask, reason.what);
+  warp.actions[lane] = action;
+  warp.masks[lane] = mask;
+  warp.operands[lane] = operands;
+  warp.waiting |= 1u << lane;
+  if (!try_meeting(lane)) fibers::sleep(reason);
+}
+
+template <class Operands> static Operands& of_lane(void* const* operands, int lane) {
+  return *static_cast<Operands*>(operands[lane]);
+}
+
+static void expect_whole_warp(b32 lanes, const char* instruction) {
+  if (~lanes) fail("%s needs all 32 lanes, but only 0x%08x are running", instruction, lanes);
+}
+
+void sync_warp(b32 mask) {
+  meet({"__syncwarp"}, mask, nullptr, [](void* const*, b32) {});
+}
+
+b32 shuffle(Shuffle mode, b32 mask, b32 value, int operand, int width) {
+  int lane = lane_index(), first = lane & -width, step = operand & 31;
+  int source = mode == Shuffle::idx    ? first + (step & (width - 1))
+               : mode == Shuffle::up   ? lane - step
+               : mode == Shuffle::down ? lane + step
+                                       : lane ^ step;
+  bool in_range = mode == Shuffle::up ? source >= first : source < first + width;
+  struct Operands { b32 value; int source; b32 result; } mine = {value, in_range ? source : lane, 0};
+  meet({"a shuffle"}, mask, &mine, [](void* const* all, b32 lanes) {
+    for_each_lane(lanes, [&](int each) {
+      Operands& taker = of_lane<Operands>(all, each);
+      taker.result = lanes >> taker.source & 1 ? of_lane<Operands>(all, taker.source).value : ~0u;
+    });
+  });
+  return mine.result;
+}
+
+b32 ballot(b32 mask, bool holds) {
+  b32 mine = holds;
+  meet({"a vote"}, mask, &mine, [](void* const* all, b32 lanes) {
+    b32 votes = 0;
+    for_each_lane(lanes, [&](int lane) { votes |= of_lane<b32>(all, lane) << lane; });
+    for_each_lane(lanes, [&](int lane) { of_lane<b32>(all, lane) = votes; });
+  });
+  return mine;
+}
+
+// Of an 8 x 8 matrix, a lane holds row lane / 4, columns 2 * (lane % 4) and the next.
+static b32 pair_of_lane(const b16 (&matrix)[8][8], int lane, bool transposed) {
+  int row = lane / 4, column = lane % 4 * 2;
+  if (transposed) return matrix[column][row] | b32(matrix[column + 1][row]) << 16;
+  return matrix[row][column] | b32(matrix[row][column + 1]) << 16;
+}
+
+void movmatrix(b32& d, b32 a) {
+  meet({"movmatrix"}, ~0u, &a, [](void* const* all, b32 lanes) {
+    expect_whole_warp(lanes, "movmatrix");
+    b16 matrix[8][8];
+    for (int lane = 0; lane < 32; ++lane) std::memcpy(&matrix[lane / 4][lane % 4 * 2], all[lane], 4);
+    for (int lane = 0; lane < 32; ++lane) of_lane<b32>(all, lane) = pair_of_lane(matrix, lane, true);
+  });
+  d = a;
+}
+
+void ldmatrix(int count, bool transposed, Vector d, b32 address) {
+  expect_length(d, count);
+  const void* row = lane_index() < 8 * count ? shared(address, 16, 16) : nullptr;
+  struct Operands { Vector d; const void* row; bool transposed; } mine = {d, row, transposed};
+  meet({"ldmatrix"}, ~0u, &mine, [](void* const* all, b32 lanes) {
+    expect_whole_warp(lanes, "ldmatrix");
+    const Operands& first = of_lane<Operands>(all, 0);
+    for (int lane = 1; lane < 32; ++lane) expect_length(of_lane<Operands>(all, lane).d, first.d.size());
+    for (size_t i = 0; i < first.d.size(); ++i) {
+      b16 matrix[8][8];
+      for (int r = 0; r < 8; ++r) std::memcpy(matrix[r], of_lane<Operands>(all, 8 * i + r).row, 16);
+      for (int lane = 0; lane < 32; ++lane)
+        *of_lane<Operands>(all, lane).d.begin()[i] = pair_of_lane(matrix, lane, first.transposed);
+    }
+  });
+}
+
+static bool try_release(NamedBarrier& barrier) {
+  if (barrier.arrived < (barrier.threads ? int(barrier.threads / 32) : live_warps)) return false;
+  barrier.arrived = 0;
+  barrier.any_was = barrier.any;
+  barrier.all_was = barrier.all;
+  barrier.queue.wake_all();
+  return true;
+}
+
+struct BarrierOperands { b32 number, threads; bool any, all; };
+
+// Like the hardware, a barrier counts whole warps.
+static void warp_at_barrier(void* const* all, b32 lanes) {
+  BarrierOperands first = of_lane<BarrierOperands>(all, __builtin_ctz(lanes));
+  NamedBarrier& barrier = named_barriers[first.number];
+  if (!barrier.arrived++) barrier.threads = first.threads, barrier.any = false, barrier.all = true;
+  for_each_lane(lanes, [&](int lane) {
+    const BarrierOperands& each = of_lane<BarrierOperands>(all, lane);
+    if (each.number != first.number || each.threads != barrier.threads)
+      fail("threads that meet at barrier %u disagree on its number or its count of threads", first.number);
+    barrier.any |= each.any;
+    barrier.all &= each.all;
+  });
+  if (!try_release(barrier)) barrier.queue.wait({"barrier", int(first.number)});
+  for_each_lane(lanes, [&](int lane) {
+    of_lane<BarrierOperands>(all, lane).any = barrier.any_was;
+    of_lane<BarrierOperands>(all, lane).all = barrier.all_was;
+  });
+}
+
+void bar_red(bool needs_all, bool& d, b32 barrier, b32 threads, bool holds) {
+  if (barrier >= 16 || threads % 32) fail("barrier %u for %u threads does not exist", barrier, threads);
+  BarrierOperands mine = {barrier, threads, holds, holds};
+  meet({"barrier", int(barrier)}, ~0u, &mine, warp_at_barrier);
+  d = needs_all ? mine.all : mine.any;
+}
+
+void bar_sync(b32 barrier, b32 threads) {
+  bool unused;
+  bar_red(false, unused, barrier, threads, false);
+}
+
+void bar_sync(b32 barrier) { bar_sync(barrier, 0); }
+
+// Nobody waits for a thread that has returned.
+static void leave_warp() {
+  Warp& warp = warps[warp_index()];
+  warp.live &= ~(1u << lane_index());
+  if (warp.live) {
+    for (int lane = 0; lane < 32 && warp.waiting >> lane; ++lane)
+      if (warp.waiting >> lane & 1) try_meeting(lane);
+    return;
+  }
+  --live_warps;
+  for (NamedBarrier& barrier : named_barriers)
+    if (barrier.arrived) try_release(barrier);
+}
+
+}  // namespace ptx
