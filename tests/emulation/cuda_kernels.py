@@ -71,7 +71,8 @@ STEPS = {
     "mma": {
         "FILLERS": "32",
         "FILL": """
-      for (int i = lane; i < N * 8; i += 32) gq_copy16(stage + 16 * i, x, i / 8 * 640 + step * 128 + i % 8 * 16, i / 8 < m);
+      for (int i = lane; i < N * 8; i += 32)
+        gq_copy16(stage + 16 * i, x, i / 8 * 640 + step * 128 + i % 8 * 16, i / 8 < m);
       gq_arrive_after_copies(full + 8 * s);""",
         "MULTIPLY": """
     for (int n = 0; n < N / 8; ++n)
@@ -100,7 +101,7 @@ STEPS = {
 
 
 def gemm(family, w_dtype, x_dtype, n, *, arch=900, edit=None):
-    """A function from (w, x) to w @ x.T, for up to `n` rows of x. `edit` is a pair: some source, and its replacement."""
+    """A function from (w, x) to w @ x.T, for up to `n` rows of x. `edit` is some source and its replacement."""
     instruction = Instruction(family, CARRIERS[w_dtype], CARRIERS[x_dtype], macs_per_clock=1)
     total, size = "int" if instruction.sums_integers else "float", x_dtype.itemsize
     body = re.sub("FILLERS|FILL|MULTIPLY", lambda name: STEPS[family][name[0]], PIPELINE)

@@ -16,7 +16,8 @@ alignas(1024) static unsigned char shared_space[shared_base + shared_capacity + 
 static int polls[fibers::most];
 
 static void reset_memory() {
-  if (launch.shared_bytes > shared_capacity) fail("%lld bytes of shared memory fit no GPU", (long long)launch.shared_bytes);
+  if (launch.shared_bytes > shared_capacity)
+    fail("%lld bytes of shared memory fit no GPU", (long long)launch.shared_bytes);
   std::memset(shared_space, poison, shared_base + launch.shared_bytes + shared_margin);
   std::fill_n(polls, launch.threads, 0);
 }

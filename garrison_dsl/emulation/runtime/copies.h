@@ -83,7 +83,8 @@ static void try_next_phase(Mbarrier& barrier) {
 static void arrive(b32 address) {
   Mbarrier& barrier = mbarrier_at(address);
   if (!barrier.pending--)
-    fail("the mbarrier at offset %d got more than its %d arrivals in one phase", shared_offset(address), barrier.expected);
+    fail("the mbarrier at offset %d got more than its %d arrivals in one phase", shared_offset(address),
+         barrier.expected);
   try_next_phase(barrier);
 }
 
@@ -117,7 +118,8 @@ void mbarrier_test_parity(bool& done, b32 address, b32 parity) {
   if (parity > 1) fail("the parity of an mbarrier's phase is 0 or 1, not %d", int(parity));
   Mbarrier& barrier = mbarrier_at(address);
   bool& was_refused = thread_copies[fibers::current].was_refused;
-  if (barrier.phase % 2 == parity && was_refused) barrier.queue.wait({"the mbarrier at offset", shared_offset(address)});
+  if (barrier.phase % 2 == parity && was_refused)
+    barrier.queue.wait({"the mbarrier at offset", shared_offset(address)});
   done = barrier.phase % 2 != parity;
   was_refused = !done;
 }

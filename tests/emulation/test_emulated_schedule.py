@@ -1,0 +1,82 @@
+import pytest
+import torch
+from emulation.cuda_kernels import kernel
+
+
+def run(body, size, *, threads=64, blocks=1, shared_bytes=1024):
+    """The result in both orders."""
+    launch = kernel("const int* in, int* out", body, threads=threads, shared_bytes=shared_bytes)
+    results = torch.zeros(2, size, dtype=torch.int32)
+    for reverse, out in enumerate(results):
+        launch(torch.arange(256, dtype=torch.int32), out, blocks, reverse=bool(reverse))
+    return results.tolist()
+
+
+@pytest.mark.parametrize(("barrier", "distance"), [("gq_sync_block();", 32), ("gq_sync_warp();", 1)])
+def test_a_removed_barrier_reads_poison(barrier, distance):
+    body = f"""
+      gq_write_shared(base + 4 * thread, thread);
+      {barrier}
+      out[thread] = gq_shared_integer(base + 4 * (thread ^ {distance}));"""
+    assert run(body, 64) == [[thread ^ distance for thread in range(64)]] * 2
+    assert all(result.count(-1) == 32 for result in run(body.replace(barrier, ""), 64))
+
+
+def test_nobody_waits_for_threads_that_returned():
+    body = """
+      if (thread >= 40) return;
+      gq_sync_block();
+      out[thread] = gq_count_lanes(1);"""
+    assert run(body, 40, threads=100) == [[32] * 32 + [8] * 8] * 2
+
+
+def test_a_copy_lands_only_when_awaited():
+    body = """
+      gq_write_shared(base, 5);
+      gq_copy16(base, in, 16, 1);
+      gq_copy16(base + 16, in, 1 << 20, 0);
+      out[0] = gq_shared_integer(base);
+      gq_finish_copies();
+      for (int i = 0; i < 3; ++i) out[1 + i] = gq_shared_integer(base + 8 * i);"""
+    assert run(body, 4, threads=1) == [[-1, 4, 6, 0]] * 2
+
+
+def test_waiting_for_one_bulk_copy_lands_no_other():
+    body = """
+      for (int i = 0; i < 2; ++i) {
+        gq_barrier_init(base + 8 * i, 1);
+        gq_arrive_expecting(base + 8 * i, 32);
+        gq_copy_bulk(base + 32 + 32 * i, in, 32 + 32 * i, 32, base + 8 * i);
+      }
+      for (int i = 0; i < 2; ++i) {
+        gq_barrier_wait(base + 8 - 8 * i, 0);
+        out[2 * i] = gq_shared_integer(base + 60), out[2 * i + 1] = gq_shared_integer(base + 92);
+      }"""
+    assert run(body, 4, threads=1) == [[-1, 23, 15, 23]] * 2
+
+
+def test_the_last_block_gathers_partial_sums():
+    body = """
+      if (warp == 2) return;
+      float mine[4] = {float(blockIdx.x + 1)}, total = 0;
+      if (thread == 0) gq_write_partial(out, 1 + blockIdx.x, mine);
+      if (!gq_arrive_last(out, 0, 3, 64) || thread != 63) return;
+      for (int block = 0; block < 3; ++block) gq_read_partial(mine, out, 1 + block), total += mine[0];
+      out[1] = total, out[2] = blockIdx.x;"""
+    assert [result[:3] for result in run(body, 16, threads=96, blocks=3)] == [[0, 6, 2], [0, 6, 0]]
+
+
+def test_atomics_and_scalars():
+    body = """
+      if (thread == 0) gq_write_shared(base, 0);
+      gq_sync_block();
+      gq_count_in_shared(base);
+      gq_sync_block();
+      gq_raise(ranks, 0, gq_shared_integer(base) + thread);
+      gq_tally(totals, 0, step * min(big >> 40, thread));
+      gq_or8(flags, 4, 1 << thread % 8);"""
+    signature = "uint* ranks, double* totals, uchar* flags, float step, int64_t big"
+    ranks, totals = torch.zeros(1, dtype=torch.int32), torch.zeros(2, dtype=torch.float64)
+    flags = torch.zeros(8, dtype=torch.uint8)[:5]
+    kernel(signature, body, threads=640, shared_bytes=4)(ranks, totals, flags, 0.5, 1 << 40, 1)
+    assert (ranks.item(), totals.tolist(), flags.tolist()) == (640 + 639, [639 / 2, 640], [0, 0, 0, 0, 255])
