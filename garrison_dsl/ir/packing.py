@@ -1,0 +1,104 @@
+"""A prepared operand: what is stored, where it lies, and how a thread turns it into tensor-core registers.
+
+The operand is cut into blobs of 64 packed rows by 128 steps of depth. Each of a blob's four warps owns 16 rows,
+and each thread owns two neighbouring rows of them: 32 codes in each half of the depth, and its share of each stream.
+
+    blob:  | half 0: warp 0 .. warp 3 | half 1: warp 0 .. warp 3 | stream 0 | stream 1 | ...
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from garrison_dsl.hardware.instructions import Carrier
+from garrison_dsl.ir.expr import Expr, Int
+from garrison_dsl.ir.lowered import Axis, Register
+from garrison_dsl.layout import Layout
+
+BLOB_ROWS, BLOB_DEPTH, HALF_DEPTH, WARP_ROWS, THREAD_CODES = 64, 128, 64, 16, 32
+
+# What the packing kernel reports about the values that it saw.
+RECIPE_FAILS, CARRIER_OVERFLOWS, WHOLE_OVERFLOWS = 1, 2, 4
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """The axes that recipes are written in, so that two kernels can agree on one packing."""
+
+    row: Axis
+    depth: Axis
+    matrix: tuple[Axis, ...]
+
+    def thread_row(self, which: int) -> Axis:
+        return Axis(f"row{which}", self.row.extent)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One stored value for each row and each `grain` steps of depth."""
+
+    code: Expr
+    bits: int
+    grain: int
+    shared: bool  # by all the rows of a warp
+
+    @property
+    def thread_bytes(self) -> int:
+        return 2 * (BLOB_DEPTH // self.grain) * self.bits // 8
+
+    @property
+    def owners(self) -> int:
+        """How many different shares a blob holds."""
+        return BLOB_ROWS // (WARP_ROWS if self.shared else 2)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: str
+    coordinates: Coordinates
+    carrier: Carrier
+    code: Expr
+    bits: int
+    places: tuple[tuple[int, ...], ...]  # for each of a thread's 32 codes, where its bits lie in the thread's words
+    streams: tuple[Stream, ...]
+    registers: tuple[Expr, ...]  # for both halves, in terms of `code_word` and `stream_word`
+    promoted: tuple[tuple[Expr, Expr], ...]  # for each run between promotions, the scale of a thread's two rows
+    multiplier: float  # restores what the registers leave out
+    faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
+    roundings: int
+    steps: float  # instructions for each register
+
+
+@dataclass(frozen=True)
+class Packing:
+    key: str
+    elements: Layout  # (lane, code) to row + 16 * depth, in a warp's part of a half
+    pieces: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
+    stream_offsets: tuple[int, ...]
+    blob_bytes: int
+    blobs: Layout  # (depth block, row block, matrix) to blob
+
+    @property
+    def bytes(self) -> int:
+        return self.blob_bytes * self.blobs.size
+
+    def word_offset(self, half: Expr | int, warp: Expr, lane: Expr, word: int) -> Expr:
+        """The byte in a blob where a thread's word lies. Each load of a warp covers one dense run."""
+        first = 0
+        for piece in self.pieces:
+            if word < first + piece:
+                return ((warp + half * 4) * sum(self.pieces) * 32 + first * 32 + lane * piece + (word - first)) * 4
+            first += piece
+        raise AssertionError(f"no word {word}")
+
+    def stream_offset(self, number: int, stream: Stream, warp: Expr, lane: Expr) -> Expr:
+        owner = warp if stream.shared else warp * 8 + lane // 4
+        return owner * stream.thread_bytes + Int(self.stream_offsets[number])
+
+
+def code_word(index: int) -> Register:
+    return Register(f"codes[{index}]", "uint32")
+
+
+def stream_word(stream: int, index: int) -> Register:
+    return Register(f"stream{stream}[{index}]", "uint32")

@@ -1,0 +1,158 @@
+"""Find the GEMMs: expand every read into the fields that it decodes, and sort each sum's factors into two operands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from garrison_dsl.ir.expr import (
+    Expr,
+    FieldValue,
+    Index,
+    Int,
+    Op,
+    Read,
+    Real,
+    Round,
+    Segment,
+    Sum,
+    op,
+    substitute,
+    walk,
+    with_sizes,
+)
+from garrison_dsl.ir.kernels import Definition, Tensor
+from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Register, Slot, Within, guarded
+from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Request, product
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.storage import Storage
+from garrison_dsl.ir.text import show, show_tensor
+from garrison_dsl.ir.types import FloatType, IntType
+
+
+def run(request: Request) -> Contracted:
+    kernel = request.kernel
+    tensors = {
+        name: replace(tensor, shape=tuple(simplify(with_sizes(size, request.sizes)) for size in tensor.shape))
+        for name, tensor in kernel.tensors.items()
+    }
+    expander = _Expander(request, tensors)
+    lets = tuple(expander.definition(let) for let in kernel.lets)
+    epilogue = expander.definition(kernel.output)
+    element = epilogue.tensor.format.element
+    epilogue = replace(epilogue, overflows=isinstance(element, FloatType) and element.bits >= 16)
+    return Contracted(request, tensors, lets, tuple(expander.gemms), epilogue)
+
+
+def verify(plan: Contracted) -> None:
+    roots = [plan.epilogue.value, *(let.value for let in plan.lets)]
+    for gemm in plan.gemms:
+        assert plan.column.name not in gemm.row_operand.indices
+        roots += [gemm.row_operand, gemm.column_operand]
+    assert not any(isinstance(each, Read | Sum | Index | FieldValue) for each in walk(*roots))
+
+
+def describe(plan: Contracted) -> list[str]:
+    lines = [f"let {show_elementwise(let)}" for let in plan.lets]
+    if plan.gemms:
+        lines += [f"rows: {_show_axes(*plan.rows) or 'one'}", f"column: {_show_axes(plan.column)}"]
+    for number, gemm in enumerate(plan.gemms):
+        lines.append(f"acc{number}: sum over {_show_axes(gemm.axis)}")
+        lines += [f"  row operand: {show(gemm.row_operand)}", f"  column operand: {show(gemm.column_operand)}"]
+    return [*lines, f"epilogue: {show_elementwise(plan.epilogue)}"]
+
+
+def show_elementwise(step: Elementwise) -> str:
+    return f"{show_tensor(step.tensor)} at [{', '.join(axis.name for axis in step.axes)}] = {show(step.value)}"
+
+
+def factors_of(expr: Expr) -> list[Expr]:
+    """The factors of a product; a divisor becomes its reciprocal."""
+    match expr:
+        case Op("*", (left, right)):
+            return factors_of(left) + factors_of(right)
+        case Op("/", (left, right)) if left != Real(1.0):
+            return factors_of(left) + [op("/", 1.0, factor) for factor in factors_of(right)]
+        case Op("neg", (operand,)):
+            return [Int(-1), *factors_of(operand)]
+    return [expr]
+
+
+class _Expander:
+    def __init__(self, request: Request, tensors: dict[str, Tensor]) -> None:
+        self.request = request
+        self.tensors = tensors
+        self.gemms: list[Gemm] = []
+        self.output_axes: tuple[Axis, ...] = ()
+
+    def definition(self, definition: Definition) -> Elementwise:
+        tensor = self.tensors[definition.tensor.name]
+        self.output_axes = tuple(map(Axis, definition.indices, tensor.shape))
+        value = self.expand(with_sizes(definition.value, self.request.sizes), {a.name: a for a in self.output_axes})
+        return Elementwise(tensor, self.output_axes, simplify(value))
+
+    def expand(self, expr: Expr, axes: dict[str, Axis], rows: frozenset[str] = frozenset()) -> Expr:
+        """Subscripts that use an index in `rows` stay whole, because they pick a matrix."""
+        match expr:
+            case Index(name):
+                return axes[name]
+            case Sum():
+                return self.accumulator(expr, axes)
+            case Read():
+                return self.read(expr, axes, rows)
+        return expr.with_children(tuple(self.expand(child, axes, rows) for child in expr.children))
+
+    def accumulator(self, total: Sum, axes: dict[str, Axis]) -> Expr:
+        *rows, column = self.output_axes
+        axis = Axis(total.index, simplify(total.size))
+        inner = {**axes, total.index: axis}
+        row_side, column_side, outside = [], [], []
+        for factor in factors_of(total.body):
+            if total.index not in factor.indices:
+                outside.append(self.expand(factor, axes))
+            elif column.name in factor.indices:
+                column_side.append(self.expand(factor, inner, frozenset(row.name for row in rows)))
+            else:
+                row_side.append(self.expand(factor, inner))
+        gemm = Gemm(axis, simplify(_real_product(row_side)), simplify(_real_product(column_side)))
+        if gemm not in self.gemms:
+            self.gemms.append(gemm)
+        return product(Accumulator(self.gemms.index(gemm)), *outside)
+
+    def read(self, read: Read, axes: dict[str, Axis], rows: frozenset[str]) -> Expr:
+        tensor = self.tensors[read.tensor]
+        element = tensor.format.element
+        if read.tensor in self.request.numbers and element is not None:
+            return Round(element, Register(read.tensor, "int64" if isinstance(element, IntType) else "float32"))
+        subscripts, conditions = [], []
+        for written, size in zip(read.subscripts, tensor.shape):
+            subscript = simplify(self.expand(written, axes))
+            gathered = any(isinstance(each, Read | Segment) for each in walk(written))
+            if gathered or subscript.indices & rows:
+                subscript = Within(subscript, size)
+                conditions += [subscript.holds] if gathered else []
+            subscripts.append(subscript)
+        return guarded(product(*conditions), decoded(tensor, tuple(subscripts)))
+
+
+def decoded(tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
+    """The value of one element, in terms of the slots that hold it."""
+    format, storage = tensor.format, Storage(tensor.format, tensor.shape)
+    known: dict[Expr, Expr] = dict(zip(format.sizes, tensor.shape[tensor.leading :]))
+    known.update(zip(map(Index, format.indices), subscripts[tensor.leading :]))
+    for name, path in format.paths.items():
+        slot = (*subscripts[: tensor.leading], *(substitute(each, known) for each in path.subscripts))
+        value: Expr = Slot(tensor.name, name, path.field.type, slot)
+        if path.field.bound is not None:
+            value = op("clamp", value, 0, storage.sized(path.field.bound) - 1)
+        known[FieldValue(name, path.field.type)] = value
+    return substitute(format.decode, known)
+
+
+def _real_product(factors: list[Expr]) -> Expr:
+    # Several integer factors are multiplied as reals, because their product need not fit an integer.
+    several_integers = sum(factor.integer and not isinstance(factor, Guarded) for factor in factors) > 1
+    return product(*([Real(1.0)] if several_integers else []), *factors)
+
+
+def _show_axes(*axes: Axis) -> str:
+    return ", ".join(f"{axis.name} < {show(axis.extent)}" for axis in axes)

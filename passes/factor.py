@@ -1,0 +1,198 @@
+"""Split each operand into a core and factors, by how long each part stays constant along the packed axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from garrison_dsl.ir.expr import Expr, Int, Op, Real, Segment, op, substitute, walk
+from garrison_dsl.ir.lowered import Axis, Guarded, Slot, Within
+from garrison_dsl.ir.numbers import is_constant
+from garrison_dsl.ir.plan import ORDER, Contracted, Factored, Form, Gemm, Operand, extend, product
+from garrison_dsl.ir.ranges import interval
+from garrison_dsl.ir.simplify import grain, simplify
+from garrison_dsl.ir.text import show
+from garrison_dsl.ir.types import INT32
+from garrison_dsl.passes.contract import factors_of
+
+SHORTEST_RUN = 8  # a tensor-core register never spans two aligned runs of eight
+CARRIER_BITS = 16
+
+
+def run(plan: Contracted) -> Factored:
+    columns = tuple(_column_operand(plan, gemm) for gemm in plan.gemms)
+    rows = []
+    for gemm, column in zip(plan.gemms, columns):
+        value = gemm.row_operand
+        if column.group_index is not None and column.along == gemm.axis:
+            value = substitute(value, {gemm.axis: sorted_position(gemm.axis)})
+        rows.append(_split(value, gemm.axis, gemm.axis))
+    return extend(plan, Factored, row_operands=tuple(rows), column_operands=columns)
+
+
+def verify(plan: Factored) -> None:
+    for gemm, *operands in zip(plan.gemms, plan.row_operands, plan.column_operands, strict=True):
+        for operand in operands:
+            assert not any(gemm.axis.name in each.indices for each in (operand.guard, *operand.outer))
+            assert not operand.form or all(is_coarse(scale, operand.along) for scale in operand.form.scales)
+
+
+def describe(plan: Factored) -> list[str]:
+    lines = []
+    for number, operands in enumerate(zip(plan.row_operands, plan.column_operands)):
+        for side, operand in zip(("row", "column"), operands):
+            lines.append(f"acc{number} {side} operand, along {operand.along.name}:")
+            lines += [f"  {line}" for line in _describe_operand(operand)]
+    return lines
+
+
+def _describe_operand(operand: Operand) -> Iterator[str]:
+    form = operand.form
+    if operand.group_index is not None:
+        yield f"sorted by: {show(operand.group_index)}"
+    if operand.guard != Int(1):
+        yield f"zero unless: {show(operand.guard)}"
+    yield f"{'core' if form else 'no core; value'}: {show(form.core if form else operand.value)}"
+    if form:
+        parts = [("zero", form.zero), *(("scale", scale) for scale in form.scales), ("offset", form.offset)]
+        for role, part in parts:
+            if part is not None:
+                yield f"{role}: {show(part)}, grain {grain(part, operand.along) or 'whole'}"
+    yield from (f"scale: {show(factor)}, grain whole" for factor in operand.late)
+    yield from (f"constant along the sum: {show(factor)}" for factor in operand.outer)
+
+
+def is_coarse(expr: Expr, axis: Axis) -> bool:
+    return grain(expr, axis) % SHORTEST_RUN == 0
+
+
+def code_bits(code: Expr) -> int:
+    if isinstance(code, Slot):
+        return code.type.bits
+    low, high = interval(code) if code.integer else (0, 2**32 - 1)
+    return (high - low).bit_length()
+
+
+def stored_bits(operand: Operand) -> int:
+    """Past the carrier's own width, the decoded value is the smaller thing to store."""
+    return min(sum(map(code_bits, operand.codes)), CARRIER_BITS)
+
+
+def sorted_position(axis: Axis) -> Expr:
+    return Within(Slot(ORDER, "", INT32, (axis,)), axis.extent)
+
+
+def _column_operand(plan: Contracted, gemm: Gemm) -> Operand:
+    """Packed along the sum, unless its scales are shared along the column instead, as in an input gradient."""
+    forward, transposed = (_sorted(plan, gemm, along) for along in (gemm.axis, plan.column))
+    if plan.request.transposed is not None:
+        return transposed if plan.request.transposed else forward
+    return transposed if stored_bits(transposed) < stored_bits(forward) else forward
+
+
+def _sorted(plan: Contracted, gemm: Gemm, along: Axis) -> Operand:
+    """Where a stored index gives each step its group, sorting by it makes the groups regular runs."""
+    operand = _split(gemm.column_operand, gemm.axis, along)
+    found = _group_index(plan, operand)
+    if found is None or plan.request.trust != "recipe" or not plan.request.prepared:
+        return operand
+    index, group = found
+    moved: dict[Expr, Expr] = {} if plan.request.groups_in_order else {along: sorted_position(along)}
+    regular = _split(simplify(substitute(gemm.column_operand, {**moved, index: along // group})), gemm.axis, along)
+    if (regular.outer, regular.late) != (operand.outer, operand.late):
+        return operand
+    return replace(regular, unsorted=substitute(operand.value, moved), group_index=index if moved else None)
+
+
+def _group_index(plan: Contracted, operand: Operand) -> tuple[Expr, int] | None:
+    for expr in walk(operand.value):
+        match expr, operand.along.extent:
+            case Op("clamp", (Slot(tensor, field), Int(0), Int(last))), Int(length) if last > 0:
+                path = plan.tensors[tensor].format.paths[field]
+                if expr.indices != {operand.along.name} or is_coarse(expr, operand.along) or not path.field.bound:
+                    continue
+                match path.field.bound:
+                    case Op("cdiv" | "//", (_, Int(group))):
+                        pass
+                    case _:
+                        group = -(-length // (last + 1))
+                if group % SHORTEST_RUN == 0 and (length - 1) // group <= last:
+                    return expr, group
+    return None
+
+
+def _split(expr: Expr, summed: Axis, along: Axis) -> Operand:
+    guards: list[Expr] = []
+    outer, late, rest = [], [], []
+    for factor in _unguarded_factors(expr, summed, guards):
+        # A transposed operand keeps its groups' scales, so that it is packed just as the forward product packs it.
+        if summed.name not in factor.indices and (along.name not in factor.indices or not is_coarse(factor, along)):
+            outer.append(factor)
+        elif along.name not in factor.indices:
+            late.append(factor)
+        else:
+            rest.append(factor)
+    value = product(*rest)
+    codes = tuple(dict.fromkeys(_codes(value, along)))
+    form = _form(value, along) if codes else None
+    return Operand(along, product(*guards), tuple(outer), tuple(late), value, codes, form, value)
+
+
+def _unguarded_factors(expr: Expr, summed: Axis, guards: list[Expr]) -> Iterator[Expr]:
+    for factor in factors_of(expr):
+        if isinstance(factor, Guarded) and summed.name not in factor.condition.indices:
+            guards += [] if factor.condition in guards else [factor.condition]
+            yield from _unguarded_factors(factor.value, summed, guards)
+        elif factor != Real(1.0):
+            yield factor
+
+
+def _codes(expr: Expr, axis: Axis) -> Iterator[Expr]:
+    if is_coarse(expr, axis):
+        return
+    of_indices = expr.integer and not any(isinstance(each, Slot) for each in walk(expr))
+    if of_indices or isinstance(expr, Guarded | Segment) or (isinstance(expr, Slot) and not is_codebook(expr, axis)):
+        yield expr
+    else:
+        for child in expr.children:
+            yield from _codes(child, axis)
+
+
+def is_codebook(slot: Slot, axis: Axis) -> bool:
+    """Whether the slot varies along the axis only through a small stored code, so that it can be looked up late."""
+    codes = {each for each in walk(*slot.subscripts) if isinstance(each, Slot) and not is_coarse(each, axis)}
+    rest = substitute(slot, dict.fromkeys(codes, Int(0)))
+    return bool(codes) and axis.name not in rest.indices and all(code.type.bits <= 8 for code in codes)
+
+
+def _form(expr: Expr, axis: Axis) -> Form | None:
+    if _is_core(expr, axis):
+        return Form(expr)
+    if not isinstance(expr, Op) or expr.name not in ("*", "/", "+", "-"):
+        return None
+    if expr.name in ("*", "/"):
+        factors = factors_of(expr)
+        scales = tuple(factor for factor in factors if is_coarse(factor, axis))
+        inner = _form(product(*(f for f in factors if f not in scales)), axis) if scales else None
+        if inner is None:
+            return None
+        offset = None if inner.offset is None else product(Real(1.0), inner.offset, *scales)
+        return replace(inner, scales=inner.scales + scales, offset=offset)
+    left, right = expr.args
+    if is_coarse(left, axis) == is_coarse(right, axis):
+        return None
+    subtracts = expr.name == "-"
+    if is_coarse(left, axis):
+        varying, added = op("neg", right) if subtracts else right, left
+    else:
+        varying, added = left, op("neg", right) if subtracts else right
+    inner = _form(varying, axis)
+    if inner is None:
+        return None
+    if expr.integer and not inner.scales and inner.offset is None:
+        return replace(inner, zero=simplify((inner.zero or Int(0)) - added))
+    return replace(inner, offset=added if inner.offset is None else op("+", inner.offset, added))
+
+
+def _is_core(expr: Expr, axis: Axis) -> bool:
+    return is_constant(substitute(expr, dict.fromkeys(_codes(expr, axis), Int(1))) if expr.indices else expr)

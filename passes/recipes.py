@@ -1,0 +1,283 @@
+"""For `unpack`: the whole way from what is stored of one operand to its tensor-core registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier
+from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute, walk
+from garrison_dsl.ir.lowered import Call, Code, Slot, bit_field, real, word
+from garrison_dsl.ir.numbers import contains_type, nearest_code, rounded, unit_roundoff
+from garrison_dsl.ir.packing import (
+    BLOB_DEPTH,
+    CARRIER_OVERFLOWS,
+    RECIPE_FAILS,
+    THREAD_CODES,
+    Coordinates,
+    Recipe,
+    code_word,
+)
+from garrison_dsl.ir.plan import Form, Operand, product
+from garrison_dsl.ir.ranges import interval
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.types import FLOAT32, UINT8, FloatType, IntType, TableType
+from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
+from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, identity, subtract
+from garrison_dsl.passes.extraction import repeat
+from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
+from garrison_dsl.passes.streams import Streams
+
+
+@dataclass
+class RecipeBuilder:
+    """`operand` is written in `coordinates`. With an 8-bit carrier it travels divided by `unit`, without its scales."""
+
+    operand: Operand
+    coordinates: Coordinates
+    carrier: Carrier
+    unit: float
+    promotion: int | None
+    streams: Streams = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.streams = Streams(self.coordinates)
+
+    def build(self, short: bool) -> Recipe:
+        form, values = self.operand.form, core_values(self.operand)
+        if short and form and values and _zero_is_exact(form, values, self.carrier):
+            scaled = tuple(value / self.unit for value in values)
+            if decoder := find_decoder(scaled, self.carrier, form.zero is not None):
+                return self._short(form, scaled, decoder)
+        return self._dense() if stored_bits(self.operand) in (0, CARRIER_BITS) else self._plain()
+
+    def _dense(self) -> Recipe:
+        decoder, value = identity(self.carrier), self.operand.value
+        copied = isinstance(value, Slot) and value.type == self.carrier
+        code = Code(value, self.carrier) if copied else Call(f"to_{self.carrier}", (_as_real(value),), "int32", 0xFFFF, 0)
+        kind = "stored in the carrier" if copied else "decoded when prepared"
+        return self._recipe(kind, code, decoder.extraction.places, decoder.registers, 1.0, self._overflows(value), not copied)
+
+    def _plain(self) -> Recipe:
+        """Any expression at all: compute each element in float32, then round."""
+        codes, form, lanes = Joined(self.operand.codes), self.operand.form, 32 // self.carrier.bits
+        carried = self.operand.value
+        if self.carrier.bits == 8 and form:
+            carried = op("*", _less_zero(form), 1 / self.unit)
+
+        def element(number: int, lane: int) -> Expr:
+            index, first = divmod((number * lanes + lane) * codes.bits, 32)
+            code = bit_field(code_word(index), first, codes.bits)
+            if first + codes.bits > 32:
+                code = bit_field(word("funnel", code_word(index), code_word(index + 1), first), 0, codes.bits)
+            return _as_real(self.streams.value(substitute(carried, codes.parts_of(code)), *self._place(number)))
+
+        registers = self._each(lambda number: _pack([element(number, lane) for lane in range(lanes)], self.carrier))
+        places = tuple(tuple(range(slot * codes.bits, (slot + 1) * codes.bits)) for slot in range(THREAD_CODES))
+        return self._recipe("float32", codes.code, places, registers, self.unit, self._overflows(carried), self.carrier.bits == 16)
+
+    def _short(self, form: Form, values: tuple[float, ...], decoder: Decoder) -> Recipe:
+        carrier, joined = self.carrier, Joined(self.operand.codes).code
+        code = joined if decoder.recode == tuple(range(len(values))) else Round(UINT8, _look_up(decoder.recode, joined))
+        registers = self._each(lambda number: self._unbiased(form, decoder, number))
+        # What the registers hold, as the packing kernel can compute it. A code that is no number never matches.
+        held = _look_up([rounded(carrier, math.ldexp(v, -decoder.gap)) if math.isfinite(v) else 0 for v in values], joined)
+        held = held if form.zero is None else op("-", held, form.zero)
+        scale = product(*map(_as_real, form.scales)) if form.scales else Real(1.0)
+        if carrier.bits == 8 or isinstance(carrier, IntType):
+            multiplier = self.unit * 2.0**decoder.gap
+            matches = self._matches(form, product(held, Real(multiplier), scale), 2.0**-20, 0.0)
+            return self._recipe(decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0)
+
+        left_out = _left_out(decoder.gap, form, carrier)
+        scales, held_scale, exact_scale = self._pairs(scale, decoder.gap - left_out, carrier)
+        result, fits = op("*", held, held_scale), op("<", op("abs", held_scale), carrier.largest)
+        if form.offset is not None:
+            offsets, held_offset, exact_offset = self._pairs(_as_real(form.offset), -left_out, carrier)
+            registers = self._each(lambda n: word(f"fma_{carrier}", registers[n], scales(n), offsets(n)))
+            result, exact_scale = op("+", result, held_offset), exact_scale and exact_offset
+        elif form.scales or decoder.gap != left_out:
+            registers = self._each(lambda n: word(f"multiply_{carrier}", registers[n], scales(n)))
+        roundings = (not decoder.exact) + (not exact_scale) + bool(form.scales or form.offset is not None)
+        tolerance = roundings * unit_roundoff(carrier) * 1.02 + 2.0**-20
+        matches = self._matches(form, op("*", Round(carrier, result), 2.0**left_out), tolerance, carrier.value(1))
+        fits = fits * op("<=", op("abs", result), carrier.largest)
+        places = decoder.extraction.places
+        return self._recipe(decoder.kind, code, places, registers, 2.0**left_out, _unless(matches * fits), roundings)
+
+    def _unbiased(self, form: Form, decoder: Decoder, number: int) -> Expr:
+        """A register of `core - zero`."""
+        register, carrier, (depth, which) = decoder.registers[number], self.carrier, self._place(number)
+        if form.zero is None:
+            return subtract(register, decoder.bias, carrier)
+        amount = simplify(form.zero + int(decoder.bias))
+        if isinstance(carrier, IntType):
+            addend = word("multiply_add", self.streams.value(simplify(128 - amount), depth, which), 0x01010101, 0)
+            return subtract(register, addend, carrier)
+        base = 1 << carrier.man
+        low, high = interval(amount)
+        if base <= low and high <= min(2 * base, base + 255):
+            pair = self.streams.pair(simplify(amount - base), 8, depth)
+            pair = word("multiply_add", pair, 1, repeat(nearest_code(carrier, base), 16))
+            return subtract(register, word("splat", pair, which), carrier)
+        if max(-low, high) > 2 * base:
+            register, amount = subtract(register, decoder.bias, carrier), form.zero
+        pair = _pack([_as_real(self.streams.value(amount, depth, each)) for each in range(2)], carrier)
+        return subtract(register, word("splat", pair, which), carrier)
+
+    def _pairs(self, expr: Expr, lift: int, carrier: FloatType) -> tuple[Callable[[int], Expr], Expr, bool]:
+        """`expr * 2^lift` in the carrier: for each register, as the packing kernel sees it, and whether it is exact."""
+        lifted = op("*", expr, 2.0**lift) if lift else expr
+        held: Expr = Round(carrier, lifted)
+        one = Int(repeat(nearest_code(carrier, 2.0**lift), 16))
+        if isinstance(expr, Real):
+            return lambda _: Int(repeat(nearest_code(carrier, expr.value * 2.0**lift), 16)), held, expr.value == 1
+        pair: Callable[[int], Expr]
+        if isinstance(expr, Slot) and expr.type == carrier and abs(lift) < carrier.bias:
+
+            def pair(depth: int) -> Expr:
+                stored = self.streams.pair(Code(expr, carrier), 16, depth)
+                return word(f"multiply_{carrier}", stored, one) if lift else stored
+
+        elif window := _window(expr, lift, carrier):
+            base, shift = window
+            code = op("clamp", (Code(lifted, carrier) - base) // (1 << shift), 0, min(255, (carrier.largest_code - base) >> shift))
+            held = Bitcast(carrier, code * (1 << shift) + base)
+
+            def pair(depth: int) -> Expr:
+                return word("multiply_add", self.streams.pair(code, 8, depth), 1 << shift, repeat(base, 16))
+
+        else:
+
+            def pair(depth: int) -> Expr:
+                values = [self.streams.value(expr, depth, which) for which in range(2)]
+                return _pack([op("*", value, 2.0**lift) if lift else value for value in values], carrier)
+
+        exact = isinstance(expr, Slot) and contains_type(carrier, expr.type)
+        return lambda number: word("splat", pair(self._place(number)[0]), number % 2), held, exact
+
+    def _matches(self, form: Form, held: Expr, tolerance: float, slack: float) -> Expr:
+        size = op("abs", product(_as_real(_less_zero(form)), *form.scales))
+        size = size if form.offset is None else op("+", size, op("abs", form.offset))
+        allowed = op("+", op("*", size, tolerance), slack)
+        return op("<=", op("abs", op("-", held, self.operand.unsorted)), allowed) * op("<", size, math.inf)
+
+    def _overflows(self, value: Expr) -> Expr:
+        faults = overflows(value, self.carrier) * CARRIER_OVERFLOWS
+        if self.operand.unsorted != self.operand.value:
+            faults = faults + _unless(op("==", _as_real(self.operand.unsorted), _as_real(self.operand.value)))
+        return faults
+
+    def _place(self, number: int) -> tuple[int, int]:
+        """The depth in the blob at which a register starts, and which of the thread's rows it belongs to."""
+        return number // 2 * (128 // self.carrier.bits), number % 2
+
+    def _each(self, register: Callable[[int], Expr]) -> tuple[Expr, ...]:
+        return tuple(register(number) for number in range(2 * self.carrier.bits))
+
+    def _recipe(
+        self,
+        kind: str,
+        code: Expr,
+        places: tuple[tuple[int, ...], ...],
+        registers: tuple[Expr, ...],
+        multiplier: float,
+        faults: Expr,
+        roundings: int,
+    ) -> Recipe:
+        form, promoted = self.operand.form, []
+        if self.promotion and form and form.scales:
+            for depth in range(0, BLOB_DEPTH, self.promotion):
+                scale = product(*map(_as_real, form.scales))
+                promoted.append((self.streams.value(scale, depth, 0), self.streams.value(scale, depth, 1)))
+        return Recipe(
+            *(kind, self.coordinates, self.carrier, simplify(code), len(places[0]), places),
+            *(tuple(self.streams.streams), registers, tuple(promoted), multiplier, faults, int(roundings)),
+            steps=count_steps(registers) / len(registers),
+        )
+
+
+def overflows(value: Expr, carrier: Carrier) -> Expr:
+    """Whether the carrier would lose the value. Only the 16-bit conversions keep infinity."""
+    size = op("abs", _as_real(value))
+    too_large = op(">", size, float(max(carrier.largest, -carrier.lowest)))
+    return too_large * op("<", size, math.inf) if carrier.bits == 16 else too_large
+
+
+def _zero_is_exact(form: Form, values: tuple[float, ...], carrier: Carrier) -> bool:
+    if form.zero is None or isinstance(carrier, IntType):
+        return True
+    (low, high), numbers = interval(form.zero), finite(values)
+    return max(-low, high, numbers[-1] - low, high - numbers[0]) <= 2 << carrier.man
+
+
+def _left_out(gap: int, form: Form, carrier: FloatType) -> int:
+    """The power of two to leave for the epilogue, so that the scale can make up the rest of the gap."""
+    if gap <= 0:
+        return 0
+    values = _few_values(product(*form.scales)) if form.scales else [1.0]
+    if values and values[-1] <= 2**10:
+        top = math.frexp(values[-1])[1]
+    else:
+        top = 10 if carrier.exp == FLOAT32.exp else 2  # a guess, which packing checks against the actual scales
+    return max(0, top + gap - carrier.bias - 1 + (not values or values[-1] == 1))
+
+
+def _few_values(expr: Expr) -> list[float] | None:
+    """The positive values of a function of one small field."""
+    slots = [each for each in walk(expr) if isinstance(each, Slot)]
+    if len(slots) != 1 or slots[0].type.bits > 8 or substitute(expr, {slots[0]: Int(1)}).indices:
+        return None
+    return [value for value in finite(tabulate(expr, Joined((slots[0],)))) if value > 0]
+
+
+def _window(expr: Expr, lift: int, carrier: FloatType) -> tuple[int, int] | None:
+    """A base and a shift such that the carrier's codes `base + (byte << shift)` cover a small float's values."""
+    values = _few_values(expr)
+    if not values or any(isinstance(each, Slot) and isinstance(each.type, IntType) and each.type.signed for each in walk(expr)):
+        return None
+    mantissa = max(_odd_part(value).bit_length() - 1 for value in values)
+    if mantissa > min(3, carrier.man) or math.log2(values[-1] / values[0]) > 256 >> mantissa:
+        return None
+    shift = carrier.man - mantissa
+    top = nearest_code(carrier, values[-1] * 2.0**lift) >> shift
+    return max(top - 255, 0) << shift, shift
+
+
+def _odd_part(value: float) -> int:
+    numerator = float(value).as_integer_ratio()[0]
+    return numerator // (numerator & -numerator)
+
+
+def _less_zero(form: Form) -> Expr:
+    return form.core if form.zero is None else op("-", form.core, form.zero)
+
+
+def _look_up(entries: list[float] | tuple[float, ...], code: Expr) -> Expr:
+    return Bitcast(TableType(tuple(map(float, entries))), code)
+
+
+def _as_real(expr: Expr) -> Expr:
+    return op("*", expr, 1.0) if expr.integer else expr
+
+
+def _unless(holds: Expr) -> Expr:
+    return op("where", holds, 0, RECIPE_FAILS)
+
+
+def _pack(values: list[Expr], carrier: Carrier) -> Expr:
+    """One register of the carrier, from float32 values."""
+    if carrier.bits == 16:
+        return word(f"pair_{carrier}", *values)
+    if isinstance(carrier, FloatType):
+        low, high = (word(f"pair_{PTX_NAMES[carrier]}", *values[first : first + 2]) for first in (0, 2))
+    else:
+        codes = [Code(value, carrier) for value in values]
+        low, high = (word("permute", *codes[first : first + 2], 0x40) for first in (0, 2))
+    return word("permute", low, high, 0x5410)
+
+
+def times_in_float32(register: Expr, factor: Expr, carrier: Carrier) -> Expr:
+    halves = (real(f"from_{carrier}", bit_field(register, first, 16)) for first in (0, 16))
+    return _pack([op("*", half, factor) for half in halves], carrier)

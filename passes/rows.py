@@ -1,0 +1,100 @@
+"""For `select`: how rows find their weight matrix, and how the row operand reaches shared memory."""
+
+from __future__ import annotations
+
+import math
+
+from garrison_dsl.hardware.instructions import Carrier
+from garrison_dsl.ir.addresses import flat_index, locate
+from garrison_dsl.ir.expr import Expr, Int, Segment, constant, op, substitute, walk
+from garrison_dsl.ir.formats import Format
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.lowered import Axis, Slot, Within, guarded
+from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.ir.plan import Elementwise, Factored, Matrices, RowSource, product
+from garrison_dsl.ir.simplify import Linear, at, grain, simplify
+from garrison_dsl.ir.text import show
+
+STAGED = "$staged"
+MOST_MATRICES = 2048  # their table lies in shared memory
+COPY_BYTES = 16
+
+
+class Unfit(Exception):
+    """Why a faster way cannot be taken."""
+
+
+def find_matrices(plan: Factored) -> Matrices:
+    rows = {axis.name for axis in plan.rows}
+    selectors: list[Within] = []
+    for operand in plan.column_operands:
+        whole = product(operand.value, *operand.late)
+        found = [each for each in walk(whole) if isinstance(each, Within) and each.indices and each.indices <= rows]
+        found = [each for each in found if not any(each in walk(other.value) for other in found)]
+        if substitute(whole, dict.fromkeys(found, Int(0))).indices & rows:
+            raise Unfit("the column operand varies with the row other than by a choice of whole matrices")
+        if operand is not plan.column_operands[0] and found != selectors:
+            raise Unfit("the sums choose their matrices differently")
+        selectors = found
+    if not selectors:
+        return Matrices("flat")
+    if not all(isinstance(each.size, Int) and each.size.value for each in selectors):
+        raise Unfit(f"{show(selectors[0])} chooses among matrices whose number is zero or not fixed")
+    last_used = max(number for number, axis in enumerate(plan.rows) if any(axis.name in s.indices for s in selectors))
+    if last_used < len(plan.rows) - 1:
+        return Matrices("batched", tuple(selectors), batch_axes=last_used + 1)
+    matrices = Matrices("routed", tuple(selectors))
+    match selectors, plan.rows:
+        case [Within(Segment(offsets, position))], (row,) if position == row:
+            (length,) = plan.tensors[offsets].shape
+            if isinstance(length, Int) and length.value:
+                matrices = Matrices("ragged", tuple(selectors), segments=length.value - 1)
+    if matrices.groups - 2 > MOST_MATRICES:
+        raise Unfit(f"rows choose among {matrices.groups - 2} matrices, and the tile table holds {MOST_MATRICES}")
+    return matrices
+
+
+def row_source(
+    plan: Factored, matrices: Matrices, carrier: Carrier, value: Expr, scales: tuple[Expr, ...]
+) -> tuple[RowSource, Elementwise | None]:
+    """Rows are copied from where they lie if they are dense runs of the carrier, and are staged otherwise."""
+    operand = plan.row_operands[0]
+    axis, length, present = operand.along, constant(operand.along.extent), operand.guard
+    per_copy = COPY_BYTES * 8 // carrier.bits
+    start, staging = _dense_start(plan, value, carrier, axis), None
+    if isinstance(value, Slot) and start is not None and length % per_copy == 0:
+        key = locate(plan.tensors[value.tensor], value).key
+    else:
+        used = tuple(each for each in plan.rows if each.name in value.indices | present.indices)
+        key, length = STAGED, -(-length // per_copy) * per_copy
+        padded = Axis(axis.name, Int(length))
+        inside = simplify(op("<", padded, axis.extent))
+        if inside != Int(1):
+            value = substitute(value, {axis: Within(padded, axis.extent)})
+        shape = (*(each.extent for each in used), Int(length))
+        tensor = Tensor(STAGED, Format.plain(carrier, len(shape)), shape)
+        staging = Elementwise(tensor, (*used, padded), guarded(present * inside, value), overflows=carrier.bits == 16)
+        start, present = simplify(flat_index(used, shape[:-1]) * length), Int(1)
+    by_tiles = plan.request.target.bulk_copies and matrices.kind != "routed" and present == Int(1)
+    pitch = _pitch(plan, start, length) if by_tiles else None
+    scale = guarded(operand.guard, product(*scales)) if scales else None
+    scale_grain = math.gcd(BLOB_DEPTH, *(grain(each, axis) for each in scales))
+    return RowSource(key, start, present, length, pitch, scale, scale_grain), staging
+
+
+def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:
+    """The element at which a row starts, if the row is an aligned, dense run of the carrier type."""
+    if not isinstance(value, Slot) or value.type != carrier:
+        return None
+    index = locate(plan.tensors[value.tensor], value).element_index
+    if index is None:
+        return None
+    start = at(index, {axis: Int(0)})
+    dense = Linear.of(index - start).terms == {axis: 1}
+    return start if dense and Linear.of(start).divisor * carrier.bits % (8 * COPY_BYTES) == 0 else None
+
+
+def _pitch(plan: Factored, start: Expr, length: int) -> int | None:
+    row = simplify(flat_index(plan.rows, [axis.extent for axis in plan.rows]))
+    pitch = Linear.of(start).divisor or length
+    return pitch if pitch >= length and not Linear.of(start - row * pitch).divisor else None

@@ -1,0 +1,76 @@
+"""For `unpack`: what to store of the parts of an operand that a run of elements shares, and how to read them back."""
+
+from __future__ import annotations
+
+import math
+
+from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round, substitute, walk
+from garrison_dsl.ir.lowered import Code, Slot, bit_field, word
+from garrison_dsl.ir.numbers import is_constant
+from garrison_dsl.ir.packing import BLOB_DEPTH, WARP_ROWS, Coordinates, Stream, stream_word
+from garrison_dsl.ir.ranges import interval
+from garrison_dsl.ir.simplify import grain
+from garrison_dsl.ir.types import FLOAT32, INT32, ElementType, IntType
+from garrison_dsl.passes.factor import is_coarse
+
+
+class Streams:
+    """Collects the streams of one recipe. `depth` is a step within a blob, `which` one of a thread's two rows."""
+
+    def __init__(self, coordinates: Coordinates) -> None:
+        self.coordinates = coordinates
+        self.streams: list[Stream] = []
+
+    def value(self, expr: Expr, depth: int, which: int) -> Expr:
+        """The expression with its shared parts read from streams. Its codes must have been replaced already."""
+        if is_constant(expr) or not any(isinstance(each, Slot) or each in self._axes for each in walk(expr)):
+            return expr
+        shared = expr.indices <= {axis.name for axis in self._axes} and is_coarse(expr, self.coordinates.depth)
+        if shared and (element := _stored_type(expr)):
+            bits = max(8, element.bits)
+            return Bitcast(element, self.code(Code(expr, element), bits, depth, which))
+        if isinstance(expr, Slot):  # a codebook: it stays where it is, and is looked up by the code
+            inner = (each if each.indices <= self._fixed else self.value(each, depth, which) for each in expr.children)
+            return substitute(expr.with_children(tuple(inner)), {self.coordinates.row: self.coordinates.thread_row(which)})
+        return expr.with_children(tuple(self.value(child, depth, which) for child in expr.children))
+
+    def code(self, code: Expr, bits: int, depth: int, which: int) -> Expr:
+        source, first = self._find(code, bits, depth, which)
+        return source if bits == 32 else bit_field(source, first, bits)
+
+    def pair(self, code: Expr, bits: int, depth: int) -> Expr:
+        """The codes of a thread's two rows, in the low bits of a register's two halves."""
+        source, first = self._find(code, bits, depth, 0)
+        return source if bits == 16 else word("permute", source, 0, 0x4342 if first else 0x4140)
+
+    @property
+    def _axes(self) -> tuple[Expr, ...]:
+        return (self.coordinates.row, self.coordinates.depth, *self.coordinates.matrix)
+
+    @property
+    def _fixed(self) -> set[str]:
+        return {axis.name for axis in (self.coordinates.row, *self.coordinates.matrix)}
+
+    def _find(self, code: Expr, bits: int, depth: int, which: int) -> tuple[Expr, int]:
+        run = math.gcd(grain(code, self.coordinates.depth), BLOB_DEPTH)
+        stream = Stream(code, bits, run, shared=grain(code, self.coordinates.row) % WARP_ROWS == 0)
+        if stream not in self.streams:
+            self.streams.append(stream)
+        index, first = divmod((depth // run * 2 + which) * bits, 32)
+        return stream_word(self.streams.index(stream), index), first
+
+
+def _stored_type(expr: Expr) -> ElementType | None:
+    """The type that holds the expression exactly, or None where storing its operands takes no more room."""
+    if isinstance(expr, Slot) and expr.type.bits <= 32:
+        return expr.type
+    if expr.integer:
+        low, high = interval(expr)
+        options = (IntType(bits, low < 0) for bits in (8, 16))
+        return next((each for each in options if each.lowest <= low and high <= each.largest), INT32)
+    return None if isinstance(expr, Op | Round | Bitcast) and _operand_bits(expr) <= 32 else FLOAT32
+
+
+def _operand_bits(expr: Expr) -> int:
+    types = [(child, _stored_type(child)) for child in set(expr.children) if not is_constant(child)]
+    return sum(_operand_bits(child) if element is None else max(8, element.bits) for child, element in types)

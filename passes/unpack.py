@@ -1,0 +1,113 @@
+"""Derive each column operand's recipe: what `prepare` stores, and the instructions that turn it into the carrier."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from garrison_dsl.ir.expr import Expr, Int, constant, op, rewrite, substitute, walk
+from garrison_dsl.ir.lowered import Axis, Slot, Within
+from garrison_dsl.ir.numbers import contains_type, unit_roundoff
+from garrison_dsl.ir.packing import THREAD_CODES, WHOLE_OVERFLOWS, Coordinates, Recipe
+from garrison_dsl.ir.plan import ORDER, Form, Operand, Selected, Tuned, Unpacked, extend, product
+from garrison_dsl.ir.precision import Precision
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.text import show
+from garrison_dsl.ir.types import FLOAT16, FloatType
+from garrison_dsl.passes.recipes import RecipeBuilder, overflows, times_in_float32
+
+_SMALLEST_FLOAT32 = 2.0**-149
+
+
+def run(plan: Selected) -> Unpacked:
+    tuned = plan.tuned
+    recipes = tuple(_recipe(plan, tuned, number) for number in range(len(plan.gemms))) if tuned else ()
+    return extend(plan, Unpacked, recipes=recipes, precision=_precision(plan, recipes))
+
+
+def verify(plan: Unpacked) -> None:
+    for recipe in plan.recipes:
+        places = sorted(place for code in recipe.places for place in code)
+        assert places == list(range(THREAD_CODES * recipe.bits)), "every stored bit belongs to one code"
+        assert len(recipe.registers) == 2 * recipe.carrier.bits
+
+
+def describe(plan: Unpacked) -> list[str]:
+    lines = []
+    for number, recipe in enumerate(plan.recipes):
+        lines.append(f"acc{number} recipe: {describe_recipe(recipe)}")
+        for index, stream in enumerate(recipe.streams):
+            lines.append(f"  stream{index}: {stream.bits} bits for each {stream.grain} steps: {show(stream.code)}")
+        lines += [f"  register {index}: {show(recipe.registers[index])}" for index in range(4)]
+        lines += [f"  left for the epilogue: {recipe.multiplier:g}"] if recipe.multiplier != 1 else []
+    return [*lines, f"error bound: {describe_precision(plan.precision)}"]
+
+
+def describe_recipe(recipe: Recipe) -> str:
+    return f"{recipe.kind}, {recipe.bits} bits to {recipe.carrier}, {recipe.steps:.2f} instructions a register"
+
+
+def describe_precision(precision: Precision) -> str:
+    return f"{precision.relative:.2e} * sum |a * b| + {precision.underflow:.1e} * sum (|a| + |b|)"
+
+
+def _recipe(plan: Selected, tuned: Tuned, number: int) -> Recipe:
+    operand, summed = plan.column_operands[number], plan.gemms[number].axis
+    row, depth = (summed, plan.column) if tuned.transposed else (plan.column, summed)
+    selectors = tuned.matrices.selectors
+    matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
+    coordinates = Coordinates(Axis("row", row.extent), Axis("depth", depth.extent), matrix)
+    names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.depth, **dict(zip(selectors, matrix))}
+
+    def rename(expr: Expr) -> Expr:
+        return simplify(rewrite(substitute(expr, names), _clamp_gather))
+
+    form, carrier = operand.form, tuned.instruction.column_carrier
+    if form:
+        zero, offset = form.zero and rename(form.zero), form.offset and rename(form.offset)
+        form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
+    value, unsorted = rename(operand.value), rename(operand.unsorted)
+    renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
+    builder = RecipeBuilder(renamed, coordinates, carrier, tuned.column_units[number], tuned.promotion)
+    recipe = builder.build(short=plan.request.trust == "recipe")
+
+    # Either direction may use this packing, and the transposed one applies each packed row's scale in registers.
+    per_row = [rename(factor) for factor in (*operand.late, *operand.outer) if row.name in factor.indices]
+    packable = all(slot.tensor in plan.request.prepared for slot in _slots(*per_row))
+    if per_row and packable and carrier == FLOAT16:
+        whole = op("*", product(value, *per_row), 1 / recipe.multiplier)
+        recipe = replace(recipe, faults=recipe.faults + overflows(whole, carrier) * WHOLE_OVERFLOWS)
+    if operand.late:
+        late = product(*map(rename, operand.late))
+        scales = [substitute(late, {coordinates.row: coordinates.thread_row(which)}) for which in range(2)]
+        registers = tuple(times_in_float32(each, scales[i % 2], carrier) for i, each in enumerate(recipe.registers))
+        recipe = replace(recipe, registers=registers, roundings=recipe.roundings + 1, steps=recipe.steps + 5)
+    return recipe
+
+
+def _slots(*exprs: Expr) -> list[Slot]:
+    return [each for each in walk(*exprs) if isinstance(each, Slot)]
+
+
+def _clamp_gather(expr: Expr) -> Expr:
+    """Packing reads every column, even one whose gather is out of range; the epilogue then discards it."""
+    if isinstance(expr, Within) and not (isinstance(expr.value, Slot) and expr.value.tensor == ORDER):
+        return op("clamp", expr.value, 0, expr.size - 1)
+    return expr
+
+
+def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
+    depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
+    relative = (depth / 16 + 64) * 2.0**-23  # float32 sums in runs of at least 16, and decoding in float32
+    if plan.tuned is None:
+        return Precision(relative, _SMALLEST_FLOAT32)
+    instruction, carrier = plan.tuned.instruction, plan.tuned.instruction.column_carrier
+    if instruction.accumulator_bits < 24:
+        relative += (plan.tuned.promotion or depth) * 2.0 ** (1 - instruction.accumulator_bits)
+    if not isinstance(carrier, FloatType) or carrier.bits == 8:
+        return Precision(relative, _SMALLEST_FLOAT32)
+    row = plan.row_operands[0].value
+    row_rounds = not (isinstance(row, Slot) and contains_type(carrier, row.type))
+    roundings = max(recipe.roundings for recipe in recipes) + row_rounds
+    outer = any(operand.outer for operand in (*plan.row_operands, *plan.column_operands))
+    slack = 2 * carrier.value(1) * max(recipe.multiplier if outer else 1 for recipe in recipes)
+    return Precision(relative + roundings * unit_roundoff(carrier) * 1.03, slack)
