@@ -34,17 +34,15 @@ def check_format(format: Format, assignment_spans: Mapping[str, Span]) -> None:
         _all_members(format.members),
     )
     each(partial(_check_struct, format), (member for member in format.members if isinstance(member, Struct)))
-    layout = _layout_expressions(format)
-    require(partial(_check_slots, format, assignment_spans), layout + _encode_values(format), smallest=2)
+    # At a small size even a faulty layout has too few elements for two of them to meet.
+    require(partial(_check_slots, format, assignment_spans), everything, smallest=TRIAL_SIZES[0])
 
 
 def check_format_at(format: Format, shape: tuple[int, ...]) -> None:
     """Raises an `Error` if the format cannot hold a tensor of this shape, leading sizes included."""
     rank = len(format.indices)
     if len(shape) < rank:
-        message = (
-            f"'{format.name}' has {counted(rank, 'axis').replace('axiss', 'axes')}, but the shape is {list(shape)}"
-        )
+        message = f"'{format.name}' needs at least {counted(rank, 'size')}, but the shape is {list(shape)}"
         raise error(message, f"give a shape [{', '.join(size.name for size in format.sizes)}]")
     if any(size < 0 for size in shape):
         raise error(f"the shape {list(shape)} has a negative size", "use sizes of 0 or more")
@@ -120,7 +118,7 @@ def _check_lower_bounds(format: Format, member: Member, sizes: Sizes) -> None:
 def _check_slots(format: Format, assignment_spans: Mapping[str, Span], sizes: Sizes) -> None:
     _check_defined(format, sizes)
     check_injective(format, sizes)
-    each(lambda each: check_sharing(format, each, sizes, assignment_spans.get(each.field)), format.encode or ())
+    each(lambda line: check_sharing(format, line, sizes, assignment_spans.get(line.field)), format.encode or ())
 
 
 def _check_struct(format: Format, struct: Struct) -> None:

@@ -54,6 +54,8 @@ class _FormatResolver(Expressions):
 
     def resolve(self, arguments: Sequence[ParameterValue | Broken | None]) -> Format:
         indices = index_names(self.syntax)
+        if excess := _field_names(self.syntax.body)[limits.FORMAT_FIELDS :]:
+            raise error(f"a format has at most {limits.FORMAT_FIELDS} fields", "merge some of them", excess[0].span)
         for index in indices:
             self.scope.define(index, E.Index(index.text))
             self.scope.define(replace(index, text=index.text.upper()), E.Size(index.text.upper()))
@@ -118,8 +120,6 @@ class _FormatResolver(Expressions):
         name = syntax.name
         field = self.fields[name.text] = self.report.attempt(self._field, syntax, outer is not None)
         self.scope.define(name, BROKEN if isinstance(field, Broken) else E.FieldValue(name.text, field.type))
-        if len(self.fields) == limits.FORMAT_FIELDS + 1:
-            raise error(f"a format has at most {limits.FORMAT_FIELDS} fields", "merge some of them", name.span)
         if isinstance(field, Broken):
             raise Error()
         self.addressed_by[name.text] = _fields_in(*field.subscripts) | (outer or set())
@@ -200,7 +200,7 @@ class _FormatResolver(Expressions):
         self.scope.local = outside
 
         targets = {statement.name.text for statement in syntax.body if isinstance(statement, tree.Assign)}
-        missing = [name for name in _field_names(self.syntax.body) if name not in targets]
+        missing = [name.text for name in _field_names(self.syntax.body) if name.text not in targets]
         if missing and targets <= self.fields.keys():
             raise error(f"this encode does not assign '{missing[0]}'", f"add {missing[0]} = ...", syntax.span)
         return tuple(Assignment(name, value) for name, value in assigned.items() if isinstance(value, E.Expr))
@@ -227,11 +227,11 @@ def _fields_in(*exprs: E.Expr) -> set[str]:
     return {expr.name for expr in E.walk(*exprs) if isinstance(expr, E.FieldValue)}
 
 
-def _field_names(statements: Sequence[tree.Node]) -> list[str]:
-    names: list[str] = []
+def _field_names(statements: Sequence[tree.Node]) -> list[tree.Name]:
+    names: list[tree.Name] = []
     for statement in statements:
         if isinstance(statement, tree.Field):
-            names.append(statement.name.text)
+            names.append(statement.name)
         elif isinstance(statement, tree.Struct):
             names += _field_names(statement.members)
     return names

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 
 from garrison_dsl.errors import Error, Span, error
@@ -203,7 +203,7 @@ class _KernelResolver(Expressions):
         self.pins[target, setting] = Pin(target, setting, value.value, syntax.value.span)
 
     @contextmanager
-    def _with_indices(self, indices: Sequence[tree.Name]) -> Iterator[None]:
+    def _with_indices(self, indices: Sequence[tree.Name]) -> Generator[None]:
         for index in indices:
             if index.text in self.scope.local:
                 raise error(f"'{index.text}' is already in use in this kernel", "choose a fresh index", index.span)

@@ -21,7 +21,7 @@ from garrison_dsl.language.scope import AppliedFormat, FileScope, Meaning, Templ
 from garrison_dsl.language.source import Source, read_source
 
 _KERNEL = Unusable("a kernel, not a type or a value", "write its expression out; kernels do not call each other")
-_QUALIFIER = re.compile(r"\s*(\w+\.\w+)\.")
+_QUALIFIER = re.compile(r"\s*((?:\w+\.)*\w+)\.(?=[A-Za-z_])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Module:
             raise error(f"{qualifier[1]} has no format '{name.text}'", fix, name.span)
         applied = resolve_type(syntax.head, scope)
         if not isinstance(applied, AppliedFormat):
-            fix = f"give it a scale, as in std.scaled.per_row({name.text})"
+            fix = "name a format that stores it with scales, such as std.scaled.per_row(int8)"
             raise error(f"'{name.text}' is an element type, not a format", fix, name.span)
         if syntax.subscripts:
             raise error("a format is named without a shape here", "remove the square brackets", syntax.span)
@@ -78,7 +78,8 @@ def library_module(name: str) -> Module:
 
 def _library(name: str, span: Span) -> Module:
     if name not in library_modules():
-        fix = choose_from(name, library_modules()) if name.startswith("std.") else f'for a file, write use "{name}"'
+        fix = choose_from(name, library_modules())
+        fix = f'for a file, write use "{name}"' if name.endswith(".gq") else fix
         raise error(f"there is no library module '{name}'", fix, span)
     return library_module(name)
 

@@ -7,7 +7,7 @@ an `Error` with no diagnostics: the work stops there too, but nothing more is sa
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -38,7 +38,7 @@ class Report:
             raise Error(*self.diagnostics[: limits.DIAGNOSTICS])
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> Generator[None]:
         try:
             yield
         except Error as problem:

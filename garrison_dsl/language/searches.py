@@ -1,20 +1,24 @@
-"""Searches for elements whose subscripts agree, differ or leave a range. They are exact, and enumerate nothing.
+"""Searches for elements whose subscripts agree, differ or leave a range. They are exact at any size.
 
-The subscripts have no sizes left in them. Each `//` and `%` becomes a variable for its quotient.
+The subscripts have no sizes left in them. Each `//` and `%` becomes a variable for its quotient. Where the solver
+gives up, the first few elements are tried one by one; if they do not settle the question, `TooHard` is raised.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from garrison_dsl.ir.expr import Expr, Index, Int, Op, walk
+from garrison_dsl.ir.expr import Expr, Index, Int, Op, constant, substitute, walk
 from garrison_dsl.language.solver import Row, Solution, Solver, TooHard
 
 Linear = dict[int, int]  # the coefficient of each variable; variable 0 is the constant 1
 Element = tuple[int, ...]
 
 _MOST_VARIABLES = 120  # the solver recurses once for each
+_NODES_TO_EVALUATE = 50_000
 
 
 def find_disagreement(
@@ -24,6 +28,43 @@ def find_disagreement(
 
     `extents` has the range of each index and each field in the subscripts. An element lists only its indices.
     """
+    try:
+        return _solve_disagreement(extents, same, different, solver)
+    except TooHard:
+        first_in_slot: dict[tuple[int, ...], tuple[Element, list[int]]] = {}
+        for element, values in _first_elements(extents, [*same, *different]):
+            earlier, earlier_values = first_in_slot.setdefault(tuple(values[: len(same)]), (element, values))
+            if earlier_values != values:
+                return earlier, element
+        return None
+
+
+def find_outside(extents: Mapping[Expr, int], subscript: Expr, extent: int, solver: Solver) -> Element | None:
+    """The first element for which the subscript is not in 0..extent-1."""
+    try:
+        return _solve_outside(extents, subscript, extent, solver)
+    except TooHard:
+        tried = _first_elements(extents, [subscript])
+        return next((element for element, [value] in tried if not 0 <= value < extent), None)
+
+
+def _first_elements(extents: Mapping[Expr, int], exprs: Sequence[Expr]) -> Iterator[tuple[Element, list[int]]]:
+    """The elements of a corner of the tensor, with the values of `exprs`. Then `TooHard`, if there are more."""
+    affordable = max(_NODES_TO_EVALUATE // sum(1 for expr in exprs for _ in walk(expr)), 1)
+    corner = list(extents.values())
+    while math.prod(corner) > affordable:
+        corner[corner.index(max(corner))] //= 2
+    for point in itertools.product(*map(range, corner)):
+        place = dict(zip(extents, map(Int, point)))
+        element = tuple(position for leaf, position in zip(extents, point) if isinstance(leaf, Index))
+        yield element, [constant(substitute(expr, place)) for expr in exprs]
+    if corner != list(extents.values()):
+        raise TooHard
+
+
+def _solve_disagreement(
+    extents: Mapping[Expr, int], same: Sequence[Expr], different: Sequence[Expr], solver: Solver
+) -> tuple[Element, Element] | None:
     open_questions = [subscript for subscript in different if subscript not in same]
     for subscript in reversed(open_questions):
         system = _System(extents)
@@ -36,8 +77,7 @@ def find_disagreement(
     return None
 
 
-def find_outside(extents: Mapping[Expr, int], subscript: Expr, extent: int, solver: Solver) -> Element | None:
-    """The first element for which the subscript is not in 0..extent-1."""
+def _solve_outside(extents: Mapping[Expr, int], subscript: Expr, extent: int, solver: Solver) -> Element | None:
     for sign, offset in ((-1, -1), (1, -extent)):
         system = _System(extents)
         system.nonnegatives.append(_combine({0: offset}, system.linear(subscript, 0), sign))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from garrison_dsl.language.expressions import DIVISIONS, check_operands
 Sizes = Mapping[str, int]
 
 # Stand-ins for sizes that are not known yet. The last is large, and a multiple of every likely block length.
-TRIAL_SIZES = (256, 1, 8, 3 * 5 * 7 << 20)
+TRIAL_SIZES = (1024, 1, 8, 3 * 5 * 7 << 20)
 
 
 def sizes_in(*exprs: Expr) -> list[str]:
@@ -41,7 +41,7 @@ def at_sizes(root: Expr, sizes: Sizes, span: Span | None) -> Expr:
 
 
 @contextmanager
-def naming_sizes(sizes: Sizes) -> Iterator[None]:
+def naming_sizes(sizes: Sizes) -> Generator[None]:
     """Adds to any error the sizes for which it arose."""
     try:
         yield

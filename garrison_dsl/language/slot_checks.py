@@ -28,7 +28,7 @@ def check_injective(format: Format, sizes: Sizes) -> None:
     same = [storage.sized(E.substitute(subscript, zeros)) for subscript in subscripts]
     with suppress(TooHard):
         if pair := find_disagreement(_extents(storage), same, list(map(E.Index, format.indices)), Solver()):
-            first, second = map(list, pair)
+            first, second = sorted(map(list, pair))
             index = next(index for index, a, b in zip(format.indices, first, second) if a != b)
             finest = max(format.paths.values(), key=lambda path: _slot_count(storage, path))
             message = f"the layout is not injective: elements {first} and {second} have the same slot in every field"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from itertools import pairwise
 
 from lark import Token, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
@@ -12,7 +13,7 @@ from garrison_dsl.language.report import closest
 from garrison_dsl.language.source import Source
 
 _ITEM_WORDS = ("use", "type", "format", "kernel")
-_RESERVED = (*_ITEM_WORDS, "struct", "in", "along", "let", "decode", "encode", "on")
+_RESERVED: tuple[str, ...] = (*_ITEM_WORDS, "struct", "in", "along", "let", "decode", "encode", "on")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _TERMINALS = {
     **{"NAME": "a name", "INT": "an integer", "STRING": "a quoted path", "RPAR": "')'", "RSQB": "']'"},
@@ -44,6 +45,10 @@ def explain(problem: UnexpectedInput, tokens: list[Token], source: Source, start
 
     if slashes := _comment_slashes(problem, tokens):
         return at(slashes, "'//' is integer division, not a comment", _COMMENT_FIX)
+    for digits, letters in pairwise(tokens[-3:]):
+        if digits.type in ("INT", "REAL") and letters.type == "NAME" and digits.end_pos == letters.start_pos:
+            message = f"'{digits}{letters}' is not a number or a name"
+            return at(digits, message, "write numbers in plain decimal, and a product with *")
     if isinstance(problem, UnexpectedCharacters):
         offset = start + (problem.pos_in_stream or 0)
         return Diagnostic(*_stray_character(source.text[offset]), source.span(offset, offset + 1))
@@ -57,9 +62,11 @@ def explain(problem: UnexpectedInput, tokens: list[Token], source: Source, start
     opened = _open_brackets(tokens[:-1])
     previous = tokens[-2] if len(tokens) > 1 else None
     following = source.text[start + (token.end_pos or 0) :][:80]
-    if previous in _RESERVED and token in (":", "="):
-        return at(previous, f"'{previous}' is a reserved word", f"choose another name, such as '{previous}_'")
-    if token in _RESERVED and "NAME" in expected and _stands_as_name(token, previous, following):
+    if previous is not None and previous in _RESERVED and token in (":", "="):
+        fix = f"choose another name, such as '{previous}_'"
+        fix = f"remove the '{token}', or {fix}" if previous == "decode" else fix
+        return at(previous, f"'{previous}' is a reserved word", fix)
+    if str(token) in _RESERVED and "NAME" in expected and _stands_as_name(token, previous, following):
         return at(token, f"'{token}' is a reserved word", f"choose another name, such as '{token}_'")
     if token in _ITEM_WORDS and opened:
         return at(opened[-1], f"this '{opened[-1]}' is never closed", f"add the missing '{_CLOSERS[opened[-1]]}'")
@@ -96,6 +103,7 @@ def _comment_slashes(problem: UnexpectedInput, tokens: list[Token]) -> Token | N
         words = [each for each in tokens[position + 1 :] if each.line == slashes.line]
         is_prose = len(words) > 1 and all(word.isalnum() for word in words[:2])
         is_prose |= bool(words) and words[0] in _RESERVED
+        is_prose |= isinstance(problem, UnexpectedCharacters) and [word.type for word in words] in ([], ["NAME"])
         return slashes if is_prose or tokens[position - 1].line != slashes.line else None
     return None
 
@@ -120,8 +128,6 @@ def _known_slip(token: Token, previous: Token | None, following: str) -> tuple[s
         return f"there is a comma before this '{token}'", "remove the comma"
     if token == "." and (following[:1].isdigit() or (previous is not None and previous.type == "INT")):
         return "a real needs digits on both sides of its point", "write 0.5 or 5.0"
-    if previous is not None and previous.type == "INT" and touching and token.type == "NAME":
-        return f"'{pair}' is not a number", "write numbers in plain decimal, and a product with *"
     if token == "." and previous == "std":
         return "a spec does not qualify names", "write 'use std.mx' at the top, then the bare name"
     return None
