@@ -17,6 +17,8 @@ from garrison_dsl.language.source import Source
 from garrison_dsl.language.syntax_errors import explain
 
 _NEXT_ITEM = re.compile(r'^[ \t]*(use[ \t]+["\w]|(type|format|kernel)[ \t]+\w+[ \t]*[=(\[])', re.MULTILINE)
+# A sum of products with more operators than this is too deep however they fall, so the rest need not be read.
+_MOST_OPERATORS = (limits.EXPRESSION_DEPTH + 2) ** 2
 
 
 def parse(text: str, file: str = "<string>") -> tree.File:
@@ -63,13 +65,13 @@ class _Parser:
     def run(self, rule: str) -> Any:
         parser = _lark().parse_interactive(self.source.text[self.start :], start=rule)
         tokens: list[Token] = []
-        depth = 0
+        operators = [0]  # for each open bracket, how many the expression in it has had so far
         try:
             for token in parser.iter_parse():
                 tokens.append(token)
                 self.position = self.start + (token.start_pos or 0)
-                depth += (token in ("(", "[")) - (token in (")", "]"))
-                if depth > limits.EXPRESSION_DEPTH:
+                _count_operators(operators, token)
+                if len(operators) - 1 > limits.EXPRESSION_DEPTH or operators[-1] > _MOST_OPERATORS:
                     raise _too_deep(self.source.span(self.position, self.position + 1))
             parsed = parser.feed_eof(tokens[-1] if tokens else None)
         except UnexpectedInput as problem:
@@ -174,6 +176,17 @@ class _Builder(Transformer_NonRecursive):
 
     def _span(self, place: Any) -> Span:
         return self._source.span(self._start + place.start_pos, self._start + place.end_pos)
+
+
+def _count_operators(counts: list[int], token: Token) -> None:
+    if token in ("(", "["):
+        counts.append(0)
+    elif token in (")", "]") and len(counts) > 1:
+        counts.pop()
+    elif token in ("+", "-", "*", "/", "//", "%"):
+        counts[-1] += 1
+    elif token in (",", "=", ":", "decode"):
+        counts[-1] = 0
 
 
 def _through(first: Span, last: Span) -> Span:

@@ -66,6 +66,11 @@ def test_a_limit(name):
             loads_module(make(count))
 
 
+def test_an_endless_chain_is_refused_before_its_end_is_read():
+    with pytest.raises(Error, match="64 deep"):
+        loads_module(with_body(f"decode q{'+q' * 100_000} ?"))
+
+
 def test_a_literal_too_long_for_python_to_convert():
     with pytest.raises(Error, match="int64"):
         loads_module(with_body(f"decode {'9' * 5000}"))
