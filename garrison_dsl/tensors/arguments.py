@@ -1,0 +1,180 @@
+"""Matches a call's values to a kernel's arguments, and solves the kernel's sizes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Integral, Real
+
+import torch
+
+from garrison_dsl.errors import Diagnostic, Error, error
+from garrison_dsl.ir.expr import Expr, Size, constant, walk
+from garrison_dsl.ir.kernels import Kernel, Tensor
+from garrison_dsl.ir.text import brackets, show, show_tensor
+from garrison_dsl.ir.types import IntType, default_word
+from garrison_dsl.language import check_kernel_at
+from garrison_dsl.tensors.binding import common_device, describe, holds_words
+from garrison_dsl.tensors.codes import torch_dtype
+from garrison_dsl.tensors.quantized import QuantizedTensor
+
+Value = torch.Tensor | QuantizedTensor | int | float
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A checked call. `values` are in the kernel's order; a plain tensor has its word's dtype and its own strides."""
+
+    sizes: dict[str, int]
+    values: dict[str, Value]
+    device: torch.device
+
+
+def bind_arguments(
+    kernel: Kernel,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    known: Mapping[str, int] | None = None,
+    skip: Collection[str] = (),
+) -> Bound:
+    """The arguments named in `skip` were given elsewhere, and `known` holds the sizes that they fixed."""
+    arguments = [argument for argument in kernel.arguments if argument.name not in skip]
+    given = _match(kernel, arguments, args, kwargs, skip)
+    values: dict[str, Value] = {}
+    faults: list[Diagnostic] = []
+    for argument in arguments:
+        try:
+            values[argument.name] = _checked(argument, given[argument.name])
+        except Error as fault:
+            faults += fault.diagnostics
+    if faults:
+        raise Error(*faults)
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | QuantizedTensor)}
+    device = common_device({name: tensor.device for name, tensor in tensors.items()})
+    sizes = _solve(kernel, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, known or {})
+    check_kernel_at(kernel, sizes)
+    return Bound(sizes, values, device)
+
+
+def shape_at(tensor: Tensor, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """The logical shape of an argument, a `let` tensor or the output."""
+    return tuple(_extent(size, sizes) for size in tensor.shape)
+
+
+def _match(
+    kernel: Kernel,
+    arguments: Sequence[Tensor],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    skip: Collection[str],
+) -> dict[str, object]:
+    names = [argument.name for argument in arguments]
+    usage = f"call {kernel.name}({', '.join(map(show_tensor, arguments))})"
+    if len(args) > len(names):
+        raise error(f"too many arguments for '{kernel.name}': it takes {len(names)}, but got {len(args)}", usage)
+    given = dict(zip(names, args))
+    faults = []
+    for name in kwargs:
+        if name in given or name in skip:
+            faults.append(Diagnostic(f"argument '{name}' of '{kernel.name}' was already given", usage))
+        elif name not in names:
+            faults.append(Diagnostic(f"'{kernel.name}' has no argument '{name}'", usage))
+    given.update(kwargs)
+    for argument in arguments:
+        if argument.name not in given:
+            faults.append(Diagnostic(f"argument '{argument.name}' of '{kernel.name}' is missing", usage, argument.span))
+    if faults:
+        raise Error(*faults)
+    return given
+
+
+def _checked(argument: Tensor, value: object) -> Value:
+    """Everything but the sizes."""
+
+    def mismatch(fix: str) -> Error:
+        found = f"{value.format.name}{list(value.shape)}" if isinstance(value, QuantizedTensor) else describe(value)
+        wanted = argument.format.name + brackets(argument.shape)
+        return error(f"'{argument.name}' must be {wanted}, but it is {found}", fix, argument.span)
+
+    element = argument.format.element
+    if element is None:
+        if not isinstance(value, QuantizedTensor):
+            raise mismatch("give a quantized tensor, from the format's quantize or bind")
+        if value.format.ir is not argument.format and value.format.ir != argument.format:
+            raise mismatch("quantize or bind it with the kernel's format, or change the kernel to take this one")
+    elif not argument.shape and isinstance(value, Real):
+        if not isinstance(element, IntType):
+            return float(value)
+        if isinstance(value, Integral) and element.lowest <= int(value) <= element.largest:
+            return int(value)
+        fix = f"give an integer from {element.lowest} to {element.largest}"
+        raise error(f"'{argument.name}' must be {element}, but it is {value}", fix, argument.span)
+    else:
+        word = default_word(element)
+        if not isinstance(value, torch.Tensor) or not holds_words(value, word):
+            packing = "" if word == element else f" that holds the {element.bits}-bit codes, packed along its last axis"
+            raise mismatch(f"give {'' if argument.shape else 'a number or '}a tensor of dtype {word}{packing}")
+        value = value if value.dtype == torch_dtype(word) else value.view(torch_dtype(word))
+    if len(value.shape) != len(argument.shape):
+        raise mismatch(f"give a tensor of rank {len(argument.shape)}")
+    return value
+
+
+def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping[str, int]) -> dict[str, int]:
+    sizes = dict(known)
+    origins = dict.fromkeys(known, "the arguments given earlier")
+    axes = [
+        (argument, axis, length, _packed_bits(argument, axis))
+        for argument in kernel.arguments
+        for axis, length in enumerate(shapes.get(argument.name, ()))
+    ]
+    # A packed axis only limits its size from above, so exact axes go first, then the tightest packed ones.
+    guesses = []
+    for argument, axis, length, bits in axes:
+        name, factor, offset = _linear(argument.shape[axis])
+        if name is not None:
+            solution = max((length * 8 // bits - offset) // factor, 0)
+            guesses.append((solution if bits < 8 else -1, name, solution, f"'{argument.name}'"))
+    for _, name, solution, origin in sorted(guesses, key=lambda guess: guess[0]):
+        if name not in sizes:
+            sizes[name], origins[name] = solution, origin
+    for argument, axis, length, bits in axes:
+        size = argument.shape[axis]
+        wanted = -(-_extent(size, sizes) * bits // 8)
+        if wanted == length:
+            continue
+        name, unit = _linear(size)[0], " bytes" if bits < 8 else ""
+        found = f"axis {axis} of '{argument.name}' has size {length}{unit}"
+        if name is None:
+            message = f"{found}, but it must have {wanted}{unit}"
+        elif origins[name] == f"'{argument.name}'" and sum(name == _linear(each)[0] for each in argument.shape) == 1:
+            message = f"{found}, which {show(size)} is for no value of {name}"
+        else:
+            message = f"{found}, but it must have {wanted}{unit}, as {name} = {sizes[name]} from {origins[name]}"
+        raise error(message, f"give shapes that fit {show_tensor(argument)}", argument.span)
+    if unsolved := [name for name in kernel.sizes if name not in sizes]:
+        raise error(f"no argument of '{kernel.name}' fixes the size {unsolved[0]}", "give an argument that has it")
+    return sizes
+
+
+def _packed_bits(argument: Tensor, axis: int) -> int:
+    """The width of the codes along an axis that is counted in bytes; 8 for any other axis."""
+    element = argument.format.element
+    return min(element.bits, 8) if element is not None and axis == len(argument.shape) - 1 else 8
+
+
+def _extent(size: Expr, sizes: Mapping[str, int]) -> int:
+    name, factor, offset = _linear(size)
+    return offset if name is None else factor * sizes[name] + offset
+
+
+@lru_cache(maxsize=1024)
+def _linear(size: Expr) -> tuple[str | None, int, int]:
+    """`a * D + b` as (D, a, b)."""
+    name = next((node.name for node in walk(size) if isinstance(node, Size)), None)
+    if name is None:
+        return None, 0, constant(size)
+    offset = constant(size, {name: 0})
+    factor = constant(size, {name: 1}) - offset
+    return name if factor else None, factor, offset

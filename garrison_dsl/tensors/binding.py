@@ -1,0 +1,110 @@
+"""Checks the tensors given for a format's fields, and views them in the format's own shapes and dtypes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.errors import Diagnostic, Error, error
+from garrison_dsl.ir.formats import Field, Format, Member
+from garrison_dsl.ir.storage import Storage
+from garrison_dsl.ir.text import brackets
+from garrison_dsl.ir.types import UINT8, ElementType, FloatType
+from garrison_dsl.language import check_format_at
+from garrison_dsl.tensors.bits import stored_shape
+from garrison_dsl.tensors.codes import code_dtype, torch_dtype
+
+
+def checked_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
+    """A logical shape at which `format` is legal."""
+    wanted = f"[{', '.join(size.name for size in format.sizes)}]"
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise error(f"the shape {shape!r} is not a sequence of integers", f"give the sizes {wanted}") from None
+    check_format_at(format, sizes)
+    return sizes
+
+
+def bind_fields(format: Format, fields: Mapping[str, Tensor], shape: tuple[int, ...], owner: str) -> dict[str, Tensor]:
+    """Dense tensors in the format's order. `owner` is the argument's name in messages, or empty."""
+    prefix = f"{owner}." if owner else ""
+    names = [member.name for member in format.members]
+    listing = f"the fields of '{format.name}' are {', '.join(repr(prefix + name) for name in names)}"
+    if not isinstance(fields, Mapping):
+        raise error(f"the fields must be a dict of tensors, not {describe(fields)}", listing)
+    faults = [Diagnostic(f"there is no field '{prefix}{name}'", listing) for name in fields if name not in names]
+    storage = Storage(format, shape)
+    for member in format.members:
+        if member.name not in fields:
+            faults.append(Diagnostic(f"no tensor was given for '{prefix}{member.name}'", listing, member.span))
+        elif fault := _mismatch(storage, shape, member, fields[member.name], prefix):
+            faults.append(fault)
+    if faults:
+        raise Error(*faults)
+    common_device({prefix + name: fields[name].device for name in names})
+    return {member.name: _canonical(storage, member, fields[member.name]) for member in format.members}
+
+
+def holds_words(tensor: Tensor, word: ElementType) -> bool:
+    """Whether the tensor's dtype is `word`'s, or one that may stand for it."""
+    if isinstance(word, FloatType) and word.bits == 8 and tensor.dtype == torch.uint8:
+        return True
+    return tensor.dtype == torch_dtype(word) or (word == UINT8 and tensor.dtype == torch.float4_e2m1fn_x2)
+
+
+def common_device(devices: Mapping[str, torch.device]) -> torch.device:
+    """The one device of some named tensors; the CPU if there are none."""
+    first, device = next(iter(devices.items()), ("", torch.device("cpu")))
+    for name, other in devices.items():
+        if other != device:
+            raise error(f"'{first}' is on {device}, but '{name}' is on {other}", "move them to one device with .to()")
+    return device
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return f"a value of type {type(value).__name__}"
+
+
+def _mismatch(
+    storage: Storage, shape: tuple[int, ...], member: Member, given: object, prefix: str
+) -> Diagnostic | None:
+    word, wanted = storage.stored(member).word, stored_shape(storage, member)
+    if not isinstance(given, Tensor):
+        fix = "give a torch.Tensor"
+    elif not holds_words(given, word):
+        same_width = given.element_size() * 8 == word.bits
+        fix = f"give a tensor of dtype {word}" + (f": .view(torch.{word}) if its bits are right" if same_width else "")
+    elif _merged_or_split(given.shape, wanted):
+        return None
+    elif len(wanted) == 2 and tuple(given.shape) == wanted[::-1]:
+        fix = "transpose the tensor"
+        if isinstance(member, Field) and member.type == word and len(member.subscripts) == 2:
+            fix += f", or declare {member.name}: {member.type}{brackets(member.subscripts[::-1])}"
+    else:
+        fix = "check the logical shape and the format's parameters; a tensor's axes may only be merged or split"
+    leading = len(storage.leading)
+    sizes = [f"{size.name} = {value}" for size, value in zip(storage.format.sizes, shape[leading:])]
+    sizes += [f"leading sizes {list(shape[:leading])}"] if leading else []
+    message = f"'{prefix}{member.name}' must be {word}{list(wanted)} for {', '.join(sizes)}"
+    return Diagnostic(f"{message}, but the tensor is {describe(given)}", fix, member.span)
+
+
+def _merged_or_split(given: Sequence[int], wanted: Sequence[int]) -> bool:
+    if 0 in given or 0 in wanted:
+        return 0 in given and 0 in wanted
+    cuts, wanted_cuts = (set(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (given, wanted))
+    return max(cuts) == max(wanted_cuts) and (cuts <= wanted_cuts or wanted_cuts <= cuts)
+
+
+def _canonical(storage: Storage, member: Member, given: Tensor) -> Tensor:
+    word = storage.stored(member).word
+    # As integers, because torch cannot copy every narrow dtype.
+    words = given.detach().view(code_dtype(word.bits)).contiguous()
+    return words.view(stored_shape(storage, member)).view(torch_dtype(word))

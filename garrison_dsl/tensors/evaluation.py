@@ -1,0 +1,150 @@
+"""Evaluates expressions on tensors that broadcast against each other, one operation at a time."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from garrison_dsl.ir.expr import COMPARISONS, INTEGER_OPS, Bitcast, Expr, Int, Op, Real, Round
+from garrison_dsl.tensors.codes import binary_exponent, low_bits, power_of_two, round_to_codes, values_of
+
+Number = TypeVar("Number")
+
+
+class Arithmetic(Protocol[Number]):
+    """A meaning for the operations. Its numbers may carry more than a value, such as an error bound."""
+
+    @property
+    def plain(self) -> PlainArithmetic: ...
+
+    def exact(self, value: Tensor) -> Number: ...
+
+    def value(self, number: Number) -> Tensor: ...
+
+    def apply(self, node: Expr, operands: Sequence[Number]) -> Number: ...
+
+
+def _exp2(x: Tensor) -> Tensor:
+    whole = (x == x.round()) & (x.abs() <= 1022)
+    return torch.where(whole, power_of_two(torch.where(whole, x, 0.0)), torch.exp2(x))
+
+
+# Computed in float64 and rounded once, so that every device gives the same float32.
+APPROXIMATED: dict[str, Callable[[Tensor], Tensor]] = {
+    "exp": torch.exp,
+    "exp2": _exp2,
+    "log": torch.log,
+    "sqrt": torch.sqrt,
+    "tanh": torch.tanh,
+    "erf": torch.erf,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_DIRECT: dict[str, Callable[..., Tensor]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "neg": operator.neg,
+    "abs": torch.abs,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "round": torch.round,
+    "relu": torch.relu,
+    "clamp": lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
+    "cdiv": lambda a, b: -(-a // b),
+    "extract": lambda x, first, count: x >> first & (torch.ones_like(count) << count) - 1,
+}
+
+
+@dataclass(frozen=True)
+class PlainArithmetic:
+    """Integers are int64 and reals have the dtype `real`. In an `encode`, x / 0 is 0."""
+
+    real: torch.dtype
+    device: torch.device
+    encoding: bool = False
+
+    @property
+    def plain(self) -> PlainArithmetic:
+        return self
+
+    def constant(self, value: int | float) -> Tensor:
+        # On the device: CUDA divides by a host scalar by multiplying with its reciprocal, which rounds twice.
+        if isinstance(value, int):
+            return torch.full((), value, dtype=torch.int64, device=self.device)
+        return torch.full((), value, dtype=torch.float64, device=self.device).to(self.real)
+
+    def exact(self, value: Tensor) -> Tensor:
+        return value
+
+    def value(self, number: Tensor) -> Tensor:
+        return number
+
+    def apply(self, node: Expr, operands: Sequence[Tensor]) -> Tensor:
+        match node:
+            case Round(element):
+                return values_of(round_to_codes(operands[0], element), element, self.real)
+            case Bitcast(element):
+                return values_of(low_bits(operands[0], element.bits), element, self.real)
+            case Op("exponent"):
+                return binary_exponent(operands[0]).clamp(-127, 128)
+            case Op("where"):
+                then, otherwise = self._alike(operands[1:], node.integer)
+                return torch.where(operands[0] != 0, then, otherwise)
+            case Op(name) if name in COMPARISONS:
+                compare: Callable[..., Any] = INTEGER_OPS[name]
+                return compare(*self._alike(operands, all(child.integer for child in node.children))).long()
+            case Op(name) if name in APPROXIMATED:
+                return APPROXIMATED[name](operands[0].to(self.real).double()).to(self.real)
+            case Op(name):
+                result = _DIRECT[name](*self._alike(operands, node.integer))
+                return torch.where(operands[1] == 0, 0.0, result) if name == "/" and self.encoding else result
+        raise AssertionError(f"not an operation: {node}")
+
+    def _alike(self, operands: Sequence[Tensor], integer: bool) -> list[Tensor]:
+        return [operand.to(torch.int64 if integer else self.real) for operand in operands]
+
+
+class Evaluator(Generic[Number]):
+    """Remembers each node's number. `given` holds the indices and sizes; a subclass supplies the other leaves."""
+
+    def __init__(self, arithmetic: Arithmetic[Number], given: Mapping[Expr, Tensor | int]) -> None:
+        self.arithmetic = arithmetic
+        self._given = given
+        self._numbers: dict[Expr, Number] = {}
+
+    def __call__(self, expr: Expr) -> Number:
+        if expr not in self._numbers:
+            self._numbers[expr] = self._compute(expr)
+        return self._numbers[expr]
+
+    def value(self, expr: Expr) -> Tensor:
+        return self.arithmetic.value(self(expr))
+
+    def define(self, expr: Expr, number: Number) -> None:
+        self._numbers[expr] = number
+
+    def leaf(self, expr: Expr) -> Number:
+        raise AssertionError(f"no value for {expr}")
+
+    def _compute(self, expr: Expr) -> Number:
+        known = expr.value if isinstance(expr, Int | Real) else self._given.get(expr)
+        if known is not None:
+            return self.arithmetic.exact(known if isinstance(known, Tensor) else self.arithmetic.plain.constant(known))
+        if isinstance(expr, Op | Round | Bitcast):
+            return self.arithmetic.apply(expr, [self(child) for child in expr.children])
+        return self.leaf(expr)

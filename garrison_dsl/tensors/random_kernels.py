@@ -1,0 +1,130 @@
+"""Random inputs for any kernel. How the kernel uses an argument decides what it may hold."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import random
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from garrison_dsl.ir.expr import Expr, Index, Int, Op, Read, Segment, Sum, constant, substitute, walk
+from garrison_dsl.ir.kernels import Definition, Kernel, Tensor
+from garrison_dsl.ir.types import ElementType, FloatType, IntType
+from garrison_dsl.language import check_kernel_at
+from garrison_dsl.tensors.arguments import Value, shape_at
+from garrison_dsl.tensors.chunks import working_device
+from garrison_dsl.tensors.codes import round_to_codes, values_of
+from garrison_dsl.tensors.random_formats import random_quantized
+from garrison_dsl.tensors.slots import Slots
+
+_UNROUTED_SHARE = 0.125
+_EMPTY_SHARE = 0.25
+
+
+def random_inputs(
+    kernel: Kernel, sizes: Mapping[str, int], seed: int = 0, device: torch.device | str = "cpu"
+) -> dict[str, Value]:
+    """A value for each argument; those without sizes are Python numbers. The draw depends on the kind of device."""
+    check_kernel_at(kernel, sizes)
+    uses, seeds = _Uses(kernel, sizes), random.Random(seed)
+    inputs: dict[str, Value] = {}
+    for argument in kernel.arguments:
+        shape, own_seed, element = shape_at(argument, sizes), seeds.getrandbits(63), argument.format.element
+        if element is None:
+            inputs[argument.name] = random_quantized(argument.format, shape, own_seed, device)
+            continue
+        generator = torch.Generator(working_device(torch.device(device))).manual_seed(own_seed)
+        codes = round_to_codes(_draw(argument, element, math.prod(shape), uses, generator), element)
+        if shape:
+            slots = Slots(argument.format, shape, codes.device)
+            slots.codes[""] = codes
+            inputs[argument.name] = slots.packed()[""].to(device)
+        else:
+            inputs[argument.name] = values_of(codes, element, torch.float64).item()
+    return inputs
+
+
+class _Uses:
+    """By argument: the positions that its segments cover, the ids that it may hold, and whether it must be positive."""
+
+    def __init__(self, kernel: Kernel, sizes: Mapping[str, int]) -> None:
+        self._kernel, self._sizes = kernel, sizes
+        self.positions: dict[str, int] = {}
+        self.ids: dict[str, int] = {}
+        self.positive: set[str] = set()
+        for definition in (*kernel.lets, kernel.output):
+            extents = dict(self._index_extents(definition))
+            for node in walk(definition.value):
+                match node:
+                    case Segment(offsets, position):
+                        last = self._value(position, {name: Int(extent - 1) for name, extent in extents.items()})
+                        self.positions[offsets] = max(last + 1, 0)
+                    case Read():
+                        self._note_gathers(node)
+                    case Op("/" | "sqrt" | "log", operands):
+                        self.positive |= {read.tensor for read in _outer_reads(operands[-1])}
+
+    def _index_extents(self, definition: Definition) -> Iterator[tuple[Expr, int]]:
+        yield from zip(map(Index, definition.indices), shape_at(definition.tensor, self._sizes))
+        for node in walk(definition.value):
+            if isinstance(node, Sum):
+                yield Index(node.index), constant(node.size, self._sizes)
+
+    def _note_gathers(self, read: Read) -> None:
+        for subscript, extent in zip(read.subscripts, shape_at(self._kernel.tensors[read.tensor], self._sizes)):
+            for gather in _outer_reads(subscript):
+                # A subscript such as 2 * ids[m] + 1 leaves room for fewer ids than its axis has entries.
+                def reach(id: int, subscript: Expr = subscript, gather: Expr = gather) -> int:
+                    return self._value(subscript, {gather: Int(id)})
+
+                count = bisect.bisect_left(range(extent), extent, key=reach)
+                self.ids[gather.tensor] = min(count, self.ids.get(gather.tensor, count))
+
+    def _value(self, subscript: Expr, chosen: Mapping[Expr, Expr]) -> int:
+        """The subscript's value when all that is not chosen is 0."""
+        zeros = {node: Int(0) for node in walk(subscript) if isinstance(node, Index | Read | Segment)}
+        return constant(substitute(subscript, {**zeros, **chosen}), self._sizes)
+
+
+def _outer_reads(expr: Expr) -> set[Read]:
+    """The reads that are not in the subscripts of another."""
+    if isinstance(expr, Read):
+        return {expr}
+    inner = {below for node in walk(expr) if isinstance(node, Read) for below in walk(*node.subscripts)}
+    return {node for node in walk(expr) if isinstance(node, Read) and node not in inner}
+
+
+def _draw(argument: Tensor, element: ElementType, count: int, uses: _Uses, generator: torch.Generator) -> torch.Tensor:
+    """Flat values, still to be rounded to the element type."""
+
+    def uniform() -> torch.Tensor:
+        return torch.rand(count, generator=generator, device=generator.device)
+
+    def integers(low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high + 1, [count], generator=generator, device=generator.device)
+
+    name = argument.name
+    if not isinstance(element, IntType):
+        if name in uses.positive or (isinstance(element, FloatType) and not element.signed):
+            return uniform() + 0.5
+        return torch.randn(count, generator=generator, device=generator.device)
+    if name in uses.positions:
+        shares = (uniform() + 0.1) * _all_but(_EMPTY_SHARE, count, generator, skipped=1)
+        ends = shares.double().cumsum(0)
+        return (ends / ends[-1:].clamp(min=0.1) * uses.positions[name]).round()
+    if name in uses.ids:
+        ids = integers(0, max(min(uses.ids[name] - 1, element.largest), 0))
+        return torch.where(_all_but(_UNROUTED_SHARE, count, generator), ids, -1) if element.signed else ids
+    low, high = (element.lowest, element.largest) if element.bits <= 8 else (max(element.lowest, -16), 16)
+    return integers(min(1, high) if name in uses.positive else low, high)
+
+
+def _all_but(share: float, count: int, generator: torch.Generator, skipped: int = 0) -> torch.Tensor:
+    """A mask without its first `skipped` entries and a random share of the rest: one at least, if there are three."""
+    mask = torch.zeros(count, dtype=torch.bool, device=generator.device)
+    rest = max(count - skipped, 0)
+    dropped = math.ceil(rest * share) if rest > 2 else 0
+    mask[skipped:] = torch.randperm(rest, generator=generator, device=generator.device) >= dropped
+    return mask
