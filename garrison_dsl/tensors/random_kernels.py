@@ -11,7 +11,7 @@ import torch
 
 from garrison_dsl.ir.expr import Expr, Index, Int, Op, Read, Segment, Sum, constant, substitute, walk
 from garrison_dsl.ir.kernels import Definition, Kernel, Tensor
-from garrison_dsl.ir.types import ElementType, FloatType, IntType
+from garrison_dsl.ir.types import ElementType, FloatType, TableType
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.tensors.arguments import Value, shape_at
 from garrison_dsl.tensors.chunks import working_device
@@ -106,8 +106,12 @@ def _draw(argument: Tensor, element: ElementType, count: int, uses: _Uses, gener
         return torch.randint(low, high + 1, [count], generator=generator, device=generator.device)
 
     name = argument.name
-    if not isinstance(element, IntType):
-        if name in uses.positive or (isinstance(element, FloatType) and not element.signed):
+    if isinstance(element, TableType):
+        entries = [entry for entry in element.entries if entry > 0 or name not in uses.positive] or element.entries
+        return torch.tensor(entries, device=generator.device)[integers(0, len(entries) - 1)]
+    if isinstance(element, FloatType):
+        # A lone number near 0 would hide everything that it multiplies.
+        if name in uses.positive or not element.signed or not argument.shape:
             return uniform() + 0.5
         return torch.randn(count, generator=generator, device=generator.device)
     if name in uses.positions:
