@@ -21,7 +21,7 @@ from garrison_dsl.ir.expr import (
     with_sizes,
 )
 from garrison_dsl.ir.kernels import Definition, Tensor
-from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Register, Slot, Within, guarded
+from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Number, Slot, Within, guarded
 from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Request, product
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.storage import Storage
@@ -122,7 +122,7 @@ class _Expander:
         tensor = self.tensors[read.tensor]
         element = tensor.format.element
         if read.tensor in self.request.numbers and element is not None:
-            return Round(element, Register(read.tensor, "int64" if isinstance(element, IntType) else "float32"))
+            return Round(element, Number(read.tensor, "int64" if isinstance(element, IntType) else "float32"))
         subscripts, conditions = [], []
         for written, size in zip(read.subscripts, tensor.shape):
             subscript = simplify(self.expand(written, axes))

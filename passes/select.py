@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from garrison_dsl.hardware.instructions import Carrier, Instruction
 from garrison_dsl.ir.expr import Expr, Int, Real, Segment, constant, op, substitute, walk
-from garrison_dsl.ir.lowered import Accumulator, Guarded, Register, Slot, guarded
+from garrison_dsl.ir.lowered import Accumulator, Guarded, Number, Slot, guarded
 from garrison_dsl.ir.numbers import contains_type
 from garrison_dsl.ir.packing import BLOB_DEPTH
 from garrison_dsl.ir.plan import ORDER, Factored, Operand, Rejection, Selected, Tuned, extend, product
@@ -124,7 +124,7 @@ def _weights(plan: Factored, operand: Operand) -> Iterator[str]:
     picked = {each: Int(0) for each in walk(operand.value) if each.indices and each.indices <= rows}
     for each in walk(substitute(operand.unsorted, picked)):
         match each:
-            case Slot(name) | Segment(name) | Register(name) if name != ORDER:
+            case Slot(name) | Segment(name) | Number(name) if name != ORDER:
                 yield name
 
 

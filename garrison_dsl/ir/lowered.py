@@ -65,6 +65,21 @@ class Register(Expr):
 
 
 @node
+class Number(Expr):
+    """A scalar argument that is passed by value."""
+
+    name: str
+    dtype: Dtype
+
+    @property
+    def integer(self) -> bool:
+        return self.dtype != "float32"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@node
 class Slot(Expr):
     """The value stored in one slot of a field. Subscripts: the leading axes, then each struct's, then its own."""
 

@@ -190,6 +190,7 @@ class Packed(Unpacked):
 @dataclass(frozen=True)
 class Scheduled(Packed):
     tiling: Tiling
+    candidates: tuple[Tiling, ...]  # all that fit, whatever the dynamic sizes
     ranking: tuple[tuple[Tiling, Estimate], ...]  # best first
     dropped: tuple[Rejection, ...]
 

@@ -28,15 +28,17 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Program:
-    """A launch takes the parameters in order, then the number of blocks."""
+    """A launch takes the parameters in order, then the number of blocks. Sizes in expressions go by their keys."""
 
     name: str
     text: str
     parameters: tuple[Parameter, ...]
-    blocks: Expr  # of sizes, named by their keys
+    blocks: Expr
     threads: int
     tensor_map: TensorMap | None = None
     fuses_multiply_add: bool = True
+    derived: tuple[tuple[str, Expr], ...] = ()  # parameters that the host computes, in order, from sizes
+    prelude: str = ""
 
 
 @dataclass(frozen=True)

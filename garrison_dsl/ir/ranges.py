@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from garrison_dsl.ir.expr import COMPARISONS, INTEGER_OPS, Bitcast, Expr, Int, Op, Round, Segment, Size
-from garrison_dsl.ir.lowered import INT32_MAX, Axis, Call, Code, Guarded, Register, Slot, Var, Within
+from garrison_dsl.ir.lowered import INT32_MAX, Axis, Call, Code, Guarded, Number, Register, Slot, Var, Within
 
 Interval = tuple[int, int]
 _OF_DTYPE = {"int32": (-(2**31), INT32_MAX), "uint32": (0, 2**32 - 1), "int64": (-(2**63), 2**63 - 1)}
@@ -22,7 +22,7 @@ def interval(expr: Expr) -> Interval:
             return 0, max(interval(extent)[1] - 1, 0)
         case Var() | Call(dtype="int32"):
             return expr.low, expr.high
-        case Call(dtype=dtype) | Register(dtype=dtype):
+        case Call(dtype=dtype) | Register(dtype=dtype) | Number(dtype=dtype):
             return _OF_DTYPE[dtype]
         case Slot(type=element) | Round(element) | Bitcast(element):
             return int(element.lowest), int(element.largest)

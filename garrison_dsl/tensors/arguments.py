@@ -40,7 +40,26 @@ def bind_arguments(
 ) -> Bound:
     """The arguments named in `skip` were given elsewhere, and `known` holds the sizes that they fixed."""
     arguments = [argument for argument in kernel.arguments if argument.name not in skip]
-    given = _match(kernel, arguments, args, kwargs, skip)
+    bound = _bind(kernel, arguments, _match(kernel, arguments, args, kwargs, skip), known or {})
+    if unsolved := [name for name in kernel.sizes if name not in bound.sizes]:
+        raise error(f"no argument of '{kernel.name}' fixes the size {unsolved[0]}", "give an argument that has it")
+    check_kernel_at(kernel, bound.sizes)
+    return bound
+
+
+def bind_some(kernel: Kernel, given: Mapping[str, object]) -> Bound:
+    """Some of the arguments. A size that only the packed axis of a sub-byte argument hints at is left open."""
+    arguments = [argument for argument in kernel.arguments if argument.name in given]
+    for name in given.keys() - {argument.name for argument in arguments}:
+        choices = ", ".join(argument.name for argument in kernel.arguments)
+        raise error(f"'{kernel.name}' has no argument '{name}'", f"use some of: {choices}")
+    bound = _bind(kernel, arguments, given, {})
+    axes = ((each, axis, size) for each in arguments for axis, size in enumerate(each.shape))
+    exact = {_linear(size)[0] for argument, axis, size in axes if _packed_bits(argument, axis) == 8}
+    return Bound({name: size for name, size in bound.sizes.items() if name in exact}, bound.values, bound.device)
+
+
+def _bind(kernel: Kernel, arguments: Sequence[Tensor], given: Mapping[str, object], known: Mapping[str, int]) -> Bound:
     values: dict[str, Value] = {}
     faults: list[Diagnostic] = []
     for argument in arguments:
@@ -52,8 +71,7 @@ def bind_arguments(
         raise Error(*faults)
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | QuantizedTensor)}
     device = common_device({name: tensor.device for name, tensor in tensors.items()})
-    sizes = _solve(kernel, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, known or {})
-    check_kernel_at(kernel, sizes)
+    sizes = _solve(kernel, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, known)
     return Bound(sizes, values, device)
 
 
@@ -153,8 +171,6 @@ def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping
         else:
             message = f"{found}, but it must have {wanted}{unit}, as {name} = {sizes[name]} from {origins[name]}"
         raise error(message, f"give shapes that fit {show_tensor(argument)}", argument.span)
-    if unsolved := [name for name in kernel.sizes if name not in sizes]:
-        raise error(f"no argument of '{kernel.name}' fixes the size {unsolved[0]}", "give an argument that has it")
     return sizes
 
 

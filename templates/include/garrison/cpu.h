@@ -44,13 +44,15 @@ GQ_FN void gq_tally(void* totals, int64_t slot, float x) {
   pair[1] += 1;
 }
 
-// TileLang's C generator prints vectors under this name, and a broadcast as a cast of one scalar.
-struct __attribute__((may_alias)) float8 {
-  typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
-  Lanes lanes;
-  float8() = default;
-  float8(Lanes value) : lanes(value) {}
-  explicit float8(float value) : lanes(value - Lanes{}) {}
-  float8 operator+(const float8& other) const { return lanes + other.lanes; }
-  float8 operator*(const float8& other) const { return lanes * other.lanes; }
-};
+// Eight floats at a time. TileLang's own vectors stop at four lanes on this target.
+typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
+
+GQ_FN void gq_clear_lanes(float* sums) { *reinterpret_cast<Lanes*>(sums) = Lanes{}; }
+
+GQ_FN void gq_multiply_lanes(float* sums, const float* a, const float* b) {
+  *reinterpret_cast<Lanes*>(sums) += *reinterpret_cast<const Lanes*>(a) * *reinterpret_cast<const Lanes*>(b);
+}
+
+GQ_FN float gq_add_lanes(const float* sums) {
+  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+}

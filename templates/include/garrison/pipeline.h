@@ -9,6 +9,17 @@ GQ_FN void gq_sync_warp() { __syncwarp(); }
 GQ_FN int gq_count_lanes(int holds) { return __popc(__ballot_sync(~0u, holds)); }
 GQ_FN int gq_count_lower_lanes(int holds) { return __popc(__ballot_sync(~0u, holds) & ((1u << threadIdx.x % 32) - 1)); }
 
+// True in one lane of a converged warp. Unlike a test of the lane, it tells ptxas that only one thread goes on.
+GQ_FN int gq_elect() {
+#if __CUDA_ARCH__ >= 900
+  int chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
 GQ_FN int gq_running_total(int value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
@@ -49,7 +60,7 @@ GQ_FN void gq_barrier_init(int barrier, int arrivals) {
 }
 
 GQ_FN void gq_barrier_arrive(int barrier) {
-  uint64_t state;
+  [[maybe_unused]] uint64_t state;
   asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(barrier) : "memory");
 }
 
@@ -122,6 +133,9 @@ GQ_FN void gq_read_partial(float* to, const void* partials, int index) {
                : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(static_cast<const float*>(partials) + 4 * index)
                : "memory");
 }
+
+// Reads what this kernel wrote earlier, so it must not go through the read-only cache.
+GQ_FN int gq_load_written(const void* tensor, int index) { return static_cast<const volatile int*>(tensor)[index]; }
 
 // Exact below 2^22, and eight times as fast as a conversion.
 GQ_FN float gq_small_integer_to_float(int x) { return gq_as_float(x + 0x4b400000) - 12582912.f; }

@@ -86,3 +86,8 @@ GQ_FN uint gq_rank(float x) {
 }
 
 GQ_FN float gq_unrank(uint rank) { return gq_as_float(rank >> 31 ? rank & 0x7fffffffu : ~rank); }
+
+GQ_FN int64_t gq_extract(int64_t x, int64_t first, int64_t count) {
+  int64_t shifted = x >> (first < 0 ? 0 : first > 63 ? 63 : first);
+  return count <= 0 ? 0 : count > 62 ? shifted : shifted & ((int64_t(1) << count) - 1);
+}

@@ -1,0 +1,1 @@
+"""Calling kernels from torch: lowering on demand, preparing weights, and launching."""

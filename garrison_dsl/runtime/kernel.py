@@ -1,0 +1,189 @@
+"""Kernels, as users call them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from garrison_dsl import reference
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir import kernels
+from garrison_dsl.ir.plan import Emitted, Request, Scheduled
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.language import check_kernel_at
+from garrison_dsl.passes import schedule
+from garrison_dsl.passes.explanation import explain
+from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.runtime.formats import Format
+from garrison_dsl.runtime.launch import Call, Values, add_value
+from garrison_dsl.runtime.machine import Machine, machine_for
+from garrison_dsl.runtime.preparation import Packs, PreparedTensor, adopt, fields_of, pack, values_of
+from garrison_dsl.tensors import Bound, QuantizedTensor, bind_arguments
+from garrison_dsl.tensors.arguments import bind_some
+
+_REMEMBERED_CALLS = 4096
+
+
+class Kernel:
+    """Call it with its arguments, by position or by name. Their device picks the target."""
+
+    def __init__(self, ir: kernels.Kernel, emulated: Target | None = None) -> None:
+        self._ir, self._emulated = ir, emulated
+        self._in_place = PreparedKernel(ir, emulated, {})
+
+    @property
+    def name(self) -> str:
+        return self._ir.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._in_place(*args, **kwargs)
+
+    def prepare(self, /, **arguments: Any) -> PreparedKernel:
+        """Fix some arguments, and pack the weights among them for the tuned kernel. Do not change them afterwards."""
+        return PreparedKernel(self._ir, self._emulated, arguments)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Which path a call with these arguments takes, and why."""
+        return self._in_place.explain(*args, **kwargs)
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The output before it is rounded, in float64, computed without the compiler."""
+        return reference.reference(self._ir, bind_arguments(self._ir, args, kwargs))
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name})"
+
+
+class PreparedKernel:
+    """Made by `Kernel.prepare`. Call it with the remaining arguments."""
+
+    def __init__(self, ir: kernels.Kernel, emulated: Target | None, given: Mapping[str, Any]) -> None:
+        self._ir, self._emulated = ir, emulated
+        self._open = tuple(argument.name for argument in ir.arguments if argument.name not in given)
+        self._calls: dict[tuple[Any, ...], tuple[Call, Values]] = {}
+        self._packs: dict[tuple[Any, ...], Packs] = {}
+        self._plans: dict[tuple[Any, ...], tuple[Scheduled, dict[Tiling, Emitted]]] = {}
+        self._shared = {name: value for name, value in given.items() if isinstance(value, PreparedTensor)}
+        bound = bind_some(ir, {**given, **{name: value._stand_in for name, value in self._shared.items()}})
+        self._names, self._sizes, self._numbers = frozenset(given), bound.sizes, _numbers(bound)
+        self._device = None if self._numbers == self._names else bound.device
+        self._values: Values = {}
+        for name, value in bound.values.items():
+            if name in self._shared:
+                self._values.update(values_of(name, self._shared[name]))
+            else:
+                add_value(self._values, name, value)
+        self.tensors: dict[str, PreparedTensor] = {}
+        packs = self._pack_now() if self._device and self._sizes.keys() >= set(ir.static_sizes) else None
+        for name in self._names - self._numbers:
+            own = packs if packs and name in packs.sources else None
+            self.tensors[name] = PreparedTensor(_stand_in(bound.values[name]), fields_of(name, self._values), own)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != len(self._open):
+            by_name = self._open[len(args) :]
+            if len(args) > len(self._open) or kwargs.keys() != set(by_name):
+                self._bind(args, kwargs)  # says what is wrong
+            args = (*args, *(kwargs[name] for name in by_name))
+        key = tuple(map(_kind, args))
+        found = self._calls.get(key)
+        if found is None:
+            if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls.clear()
+            found = self._calls[key] = self._call_for(self._bind(args, {}))
+        call, values = found[0], found[1].copy()
+        for name, value in zip(self._open, args):
+            add_value(values, name, value)
+        return call(values)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Which path a call with these arguments takes, and why."""
+        return explain(self._plan(self._bind(args, kwargs)))
+
+    def __repr__(self) -> str:
+        return f"PreparedKernel({self._ir.name}({', '.join(self._open)}))"
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Bound:
+        bound = bind_arguments(self._ir, args, kwargs, self._sizes, self._names)
+        if self._device is None:
+            return bound
+        if bound.device != self._device and _numbers(bound) != bound.values.keys():
+            message = f"'{self._ir.name}' was prepared on {self._device}, but its arguments are on {bound.device}"
+            raise error(message, f"move them to {self._device}, or prepare again on {bound.device}")
+        return replace(bound, device=self._device)
+
+    def _request(self, machine: Machine, sizes: Mapping[str, int]) -> Request:
+        fixed = {name: sizes[name] for name in self._ir.sizes if name in self._ir.static_sizes or name in self._sizes}
+        expected = {name: sizes.get(name, 1) for name in self._ir.sizes if name not in fixed}
+        return Request(self._ir, machine.target, fixed, expected, self._names, self._numbers)
+
+    def _packs_for(self, machine: Machine, request: Request) -> Packs:
+        key = machine, *request.sizes.values()
+        if key not in self._packs:
+            packed = [(name, each, each._packs) for name, each in self._shared.items() if each._packs]
+            if packed:
+                self._packs[key] = adopt(request, *packed[0])
+            else:
+                self._packs[key] = pack(machine, request, self._values) if self._names else Packs(request)
+        return self._packs[key]
+
+    def _pack_now(self) -> Packs:
+        """Afterwards only what a call reads is kept, so that the original codes can be freed."""
+        assert self._device
+        machine = machine_for(self._device, self._emulated)
+        request = self._request(machine, self._sizes)
+        check_kernel_at(self._ir, {**request.sizes, **dict.fromkeys(request.expected_sizes, 0)})
+        packs = self._packs_for(machine, request)
+        if packs.sources:
+            read = {each.key for program in lower(packs.request).programs for each in program.parameters}
+            lost = {key for key in read if key.partition(".")[0] in self._names} - self._values.keys()
+            if lost:
+                message = f"'{self._ir.name}' reads {min(lost)} in place, but the prepared tensor no longer holds it"
+                raise error(message, "prepare this kernel from the original tensor")
+            unread = {key for key in self._values if key.partition(".")[0] in packs.sources} - read
+            self._values = {key: value for key, value in self._values.items() if key not in unread}
+        return packs
+
+    def _plan(self, bound: Bound, tiling: Tiling | None = None) -> Emitted:
+        machine = machine_for(bound.device, self._emulated)
+        request = self._request(machine, bound.sizes)
+        numbers = self._numbers | _numbers(bound)
+        key = machine, numbers, *request.sizes.values()
+        if key not in self._plans:
+            packed = self._packs_for(machine, request).request
+            self._plans[key] = lower_through(replace(packed, numbers=numbers, expected_sizes=request.expected_sizes), "schedule"), {}
+        plan, emitted = self._plans[key]
+        plan = schedule.for_sizes(plan, request.expected_sizes)
+        tiling = tiling or plan.tiling
+        compiled = replace(tiling, split_k=1, blocks=0)
+        if compiled not in emitted:
+            emitted[compiled] = PASSES["emit"](replace(plan, tiling=compiled))
+        return replace(emitted[compiled], request=plan.request, tiling=tiling, ranking=plan.ranking)
+
+    def _call_for(self, bound: Bound, tiling: Tiling | None = None) -> tuple[Call, Values]:
+        machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling)
+        call = Call(machine, plan, bound.sizes, Format(self._ir.output.tensor.format))
+        return call, {**self._values, **self._packs_for(machine, plan.request).values}
+
+
+def _numbers(bound: Bound) -> frozenset[str]:
+    return frozenset(name for name, value in bound.values.items() if isinstance(value, int | float))
+
+
+def _kind(value: Any) -> Any:
+    """All that the checks and the choice of a kernel depend on."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.device
+    if isinstance(value, QuantizedTensor):
+        return value.shape, value.format.ir, value.device
+    return (int, value) if isinstance(value, int) else type(value)
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, QuantizedTensor):
+        return replace(value, fields={"": torch.empty(0, device=value.device)})
+    return value.new_empty(()).expand(value.shape)

@@ -1,0 +1,108 @@
+"""Launching a plan at fixed sizes. All that the sizes decide is worked out once, so that a call only allocates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from garrison_dsl.errors import error
+from garrison_dsl.ir.expr import constant
+from garrison_dsl.ir.lowered import INT32_MAX, field_key
+from garrison_dsl.ir.plan import Emitted
+from garrison_dsl.ir.program import Program
+from garrison_dsl.ir.storage import Storage
+from garrison_dsl.runtime.counters import counters_for
+from garrison_dsl.runtime.machine import Machine
+from garrison_dsl.templates.tuned.reduction import COUNTERS
+from garrison_dsl.templates.tuned.work import SPLIT_K
+from garrison_dsl.templates.writer import BLOCKS
+from garrison_dsl.tensors import Format, QuantizedTensor, torch_dtype
+
+Values = dict[str, Any]  # by a parameter's key
+_MOST_INDEX = INT32_MAX - (1 << 16)  # room for rounding up to whole tiles
+
+
+def add_value(values: Values, name: str, value: Any) -> None:
+    """Kernels read dense tensors that start on a 16-byte boundary. Any other is copied first."""
+    if isinstance(value, QuantizedTensor):
+        for field, tensor in value.fields.items():
+            add_value(values, field_key(name, field), tensor)
+        return
+    if isinstance(value, torch.Tensor):
+        if value.requires_grad:
+            value = value.detach()
+        if not value.is_contiguous() or value.data_ptr() % 16 or value.is_neg():
+            value = value.clone(memory_format=torch.contiguous_format)
+    values[name] = value
+
+
+class Step:
+    """One launch."""
+
+    def __init__(self, machine: Machine, program: Program, sizes: Mapping[str, int]) -> None:
+        known = {**sizes, BLOCKS: (blocks := constant(program.blocks, sizes))}
+        for key, value in program.derived:
+            known[key] = constant(value, known)
+        if max(known.values()) > _MOST_INDEX:
+            raise error(f"a call is limited to {_MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
+        self._function = machine.load(program) if blocks else None
+        self._arguments = [known.get(each.key) if each.dtype == "int32" else None for each in program.parameters] + [blocks]
+        self._open = [(index, each.key) for index, each in enumerate(program.parameters) if each.dtype == "tensor"]
+        kinds = {"int64": int, "float32": float}
+        self._numbers = [(i, each.key, kinds[each.dtype]) for i, each in enumerate(program.parameters) if each.dtype in kinds]
+
+    def __call__(self, values: Values) -> None:
+        if self._function:
+            arguments = self._arguments.copy()
+            for index, key in self._open:
+                arguments[index] = values[key]
+            for index, key, kind in self._numbers:
+                arguments[index] = kind(values[key])
+            self._function(*arguments)
+
+
+class Call:
+    def __init__(self, machine: Machine, plan: Emitted, sizes: Mapping[str, int], format: Format) -> None:
+        self.device, tiling = machine.device, plan.tiling
+        output, known = plan.epilogue.tensor, {**sizes, BLOCKS: tiling.blocks, SPLIT_K: tiling.split_k}
+        self._format, self._shape = format, tuple(constant(size, sizes) for size in output.shape)
+        if math.prod(self._shape[:-1]) > _MOST_INDEX:
+            raise error(f"a call is limited to {_MOST_INDEX} rows", "split the batch")
+        self._outputs = [
+            (name, field_key(output.name, name), tuple(map(constant, stored.shape)), torch_dtype(stored.word))
+            for name, stored in Storage(output.format, self._shape).tensors.items()
+        ]
+        empty = 0 in self._shape
+        self._steps = [] if empty else [Step(machine, program, known) for program in plan.programs]
+        self._zeroes_output = plan.zeroes_output or empty
+        self._unused: Values = {COUNTERS: torch.empty(0, device=self.device)}
+        self._scratch = []
+        for scratch in () if empty else plan.scratch:
+            if words := -(-constant(scratch.bytes, known) // 4):
+                self._scratch.append((scratch.key, words, torch.zeros if scratch.zeroed else torch.empty))
+            else:
+                self._unused[scratch.key] = self._unused[COUNTERS]
+        self._counters = counters_for(self.device) if plan.tuned and tiling.split_k > 1 else None
+
+    def __call__(self, values: Values) -> torch.Tensor | QuantizedTensor:
+        device, fields = self.device, {}
+        values.update(self._unused)
+        for name, key, shape, dtype in self._outputs:
+            tensor = _zeros(shape, dtype, device) if self._zeroes_output else torch.empty(shape, dtype=dtype, device=device)
+            values[key] = fields[name] = tensor
+        for key, words, allocate in self._scratch:
+            values[key] = allocate(words, dtype=torch.int32, device=device)
+        if self._counters:
+            values[COUNTERS] = self._counters.current()
+        for step in self._steps:
+            step(values)
+        return fields[""] if "" in fields else QuantizedTensor(self._format, fields, self._shape)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Padded to whole words, because codes are OR-ed into it a word at a time."""
+    size = math.prod(shape) * dtype.itemsize
+    return torch.zeros(-(-size // 8) * 8, dtype=torch.uint8, device=device)[:size].view(dtype).view(shape)

@@ -1,0 +1,124 @@
+"""Packing weights once. The packing kernel checks every value against the recipe, and a recipe that fails is not used."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from garrison_dsl.errors import error
+from garrison_dsl.ir.expr import Expr, constant, rewrite
+from garrison_dsl.ir.lowered import Slot, field_key
+from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
+from garrison_dsl.ir.plan import ORDER, Packed, Request
+from garrison_dsl.passes import emit
+from garrison_dsl.passes.pipeline import lower_through
+from garrison_dsl.runtime.counters import counters_for
+from garrison_dsl.runtime.launch import Step, Values
+from garrison_dsl.runtime.machine import Machine
+from garrison_dsl.templates.packer import FAULTS
+
+
+@dataclass(frozen=True)
+class Packs:
+    """What packing made, and the request under which it did."""
+
+    request: Request
+    values: Values = field(default_factory=dict)
+    sources: frozenset[str] = frozenset()  # the arguments that were packed
+    signature: tuple[Any, ...] = ()
+    faults: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreparedTensor:
+    """An argument of a prepared kernel. Give it to another kernel's `prepare` to share its memory."""
+
+    _stand_in: Any  # has the argument's type, shape and device
+    _fields: Mapping[str, Any]  # those that are still read in place
+    _packs: Packs | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._stand_in.shape)
+
+    @property
+    def nbytes(self) -> int:
+        held = (*self._fields.values(), *(self._packs.values.values() if self._packs else ()))
+        return sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+
+    def __repr__(self) -> str:
+        return f"PreparedTensor({list(self.shape)}, {self.nbytes} bytes on {self._stand_in.device})"
+
+
+def pack(machine: Machine, request: Request, values: Values) -> Packs:
+    plan: Packed = lower_through(request, "pack")
+    if plan.tuned is None:
+        if plan.path == "general":
+            _warn(request, f"takes the slow general kernel: {plan.rejections[0].why}")
+        return Packs(request)
+    device, made = machine.device, {}
+    counters_for(device)
+    if reader := emit.group_reader(plan):
+        groups = torch.empty(constant(plan.column_operands[0].along.extent), dtype=torch.int32, device=device)
+        Step(machine, reader, request.sizes)({**values, emit.GROUPS: groups})
+        if bool((groups[1:] >= groups[:-1]).all()):
+            return pack(machine, replace(request, groups_in_order=True), values)
+        made[ORDER] = groups.argsort(stable=True).int()
+    report, packers = torch.zeros(1, dtype=torch.int32, device=device), emit.packers(plan)
+    for packing, packer in zip(plan.packings, packers):
+        made[packing.key] = torch.empty(packing.bytes // 4, dtype=torch.int32, device=device)
+        Step(machine, packer, request.sizes)({**values, **made, FAULTS: report})
+    faults = int(report.item())
+    if faults & RECIPE_FAILS and request.trust == "recipe":
+        _warn(request, "takes a longer decode: some values are outside what the short one handles, or are not finite")
+        return pack(machine, replace(request, trust="carrier"), values)
+    if _overflows(plan, faults):
+        return pack(machine, replace(request, trust="nothing"), values)
+    read = {each.key.split(".")[0] for packer in packers for each in packer.parameters} & request.prepared
+    return Packs(request, made, frozenset(read), _signature(plan), faults)
+
+
+def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> Packs:
+    """Use another kernel's packing, in whichever direction this kernel sums."""
+    made_by = packs.request
+    why = "it was packed together with other arguments, or for another target"
+    for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
+        wanted = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, transposed=transposed)
+        plan: Packed = lower_through(wanted, "pack")
+        if plan.tuned and _signature(plan) == packs.signature and not _overflows(plan, packs.faults):
+            return replace(packs, request=wanted, sources=frozenset([name]))
+        why = "this kernel needs another carrier or reads it differently" if plan.tuned else plan.rejections[0].why
+    message = f"'{request.kernel.name}' cannot share {shared} as '{name}': {why}"
+    raise error(message, "prepare this kernel from the original tensor")
+
+
+def fields_of(name: str, values: Values) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in values.items() if key.partition(".")[0] == name}
+
+
+def values_of(name: str, tensor: PreparedTensor) -> Values:
+    return {field_key(name, each): value for each, value in tensor._fields.items()}
+
+
+def _overflows(plan: Packed, faults: int) -> bool:
+    scaled_late = any(operand.late for operand in plan.column_operands)
+    return bool(faults & (CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * scaled_late))
+
+
+def _signature(plan: Packed) -> tuple[Any, ...]:
+    """Equal for two plans that store the same bytes of the same tensor, whatever they call it."""
+
+    def nameless(expr: Expr) -> Expr:
+        return rewrite(expr, lambda each: replace(each, tensor="") if isinstance(each, Slot) else each)
+
+    streams = [[replace(stream, code=nameless(stream.code)) for stream in recipe.streams] for recipe in plan.recipes]
+    codes = [(nameless(recipe.code), recipe.places, recipe.carrier) for recipe in plan.recipes]
+    return codes, streams, plan.packings
+
+
+def _warn(request: Request, text: str) -> None:
+    warnings.warn(f"'{request.kernel.name}' {text}", stacklevel=2)

@@ -1,0 +1,82 @@
+"""Building a program into a shared library, through the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import tempfile
+import threading
+from pathlib import Path
+from typing import Literal
+
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.program import DeviceSource, Program
+from garrison_dsl.toolchain import frontend, launcher
+from garrison_dsl.toolchain.cache import cached
+from garrison_dsl.toolchain.tools import (
+    INCLUDE_DIR,
+    cuda_tool,
+    headers_digest,
+    host_compiler,
+    identity,
+    native_features,
+    run_tool,
+)
+
+_TILELANG = threading.Lock()  # its builder keeps global state
+
+
+def source_of(program: Program, target: Target) -> DeviceSource:
+    def write(path: Path) -> None:
+        with _TILELANG:
+            path.write_text(json.dumps(dataclasses.asdict(frontend.device_source(program, target))))
+
+    key = [program.text, target.arch, importlib.metadata.version("tilelang"), Path(frontend.__file__).read_text()]
+    stored = json.loads(cached(key, ".json", write).read_text())
+    return DeviceSource(stored["text"], stored["entry"], tuple(stored["arguments"]), stored["shared_bytes"])
+
+
+def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
+    nvcc, text = cuda_tool("nvcc"), source_of(program, target).text
+    flags = [f"-{output}", "-std=c++17", f"-gencode=arch=compute_{target.arch[3:]},code={target.arch}"]
+    flags.append(f"-fmad={str(program.fuses_multiply_add).lower()}")
+
+    def write(path: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.cu").write_text(text)
+            run_tool([nvcc, *flags, "-ccbin", host_compiler(), f"-I{INCLUDE_DIR}", f"{folder}/kernel.cu", "-o", str(path)])
+
+    return cached([text, *flags, identity(nvcc), headers_digest()], f".{output}", write)
+
+
+def disassemble(program: Program, target: Target) -> str:
+    return run_tool([cuda_tool("nvdisasm"), "-c", str(assemble(program, target))])
+
+
+def library(program: Program, target: Target) -> Path:
+    compiler, source = host_compiler(), source_of(program, target)
+    flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
+    key = [identity(compiler), headers_digest(), platform.machine(), importlib.metadata.version("apache-tvm-ffi")]
+    if target.backend == "cpu":
+        text = launcher.cpu_launcher(program, source)
+        flags += ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
+        flags.append(f"-ffp-contract={'fast' if program.fuses_multiply_add else 'off'}")
+        key.append(native_features(compiler))
+    else:
+        text = launcher.cuda_launcher(program, source, assemble(program, target).read_bytes())
+        flags.append("-O1")
+
+    def write(path: Path) -> None:
+        run_tool([compiler, *flags, f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}", "-xc++", "-", "-o", str(path), "-ldl"], text)
+
+    return cached([text, *flags, *key], ".so", write)
+
+
+def _ffi_headers() -> Path:
+    """Found without importing tvm_ffi, which would load torch."""
+    spec = importlib.util.find_spec("tvm_ffi")
+    assert spec and spec.origin
+    return Path(spec.origin).parent / "include"

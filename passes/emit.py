@@ -1,0 +1,115 @@
+"""Fill the templates: one TileLang program for each launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from garrison_dsl.ir.expr import Int, Size, op
+from garrison_dsl.ir.formats import Format
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.lowered import Slot
+from garrison_dsl.ir.plan import ORDER, Elementwise, Emitted, Packed, Scheduled, Tuned, extend
+from garrison_dsl.ir.program import Program, Scratch
+from garrison_dsl.ir.types import FLOAT32, INT32
+from garrison_dsl.templates import cpu, general
+from garrison_dsl.templates.body import Body
+from garrison_dsl.templates.elementwise import elementwise_steps, needs_zeroes, scratch_for
+from garrison_dsl.templates.in_place import block_count
+from garrison_dsl.templates.packer import write_packer
+from garrison_dsl.templates.tuned import kernel
+from garrison_dsl.templates.tuned.reduction import PARTIALS, SLOTS_PER_BLOCK
+from garrison_dsl.templates.tuned.rows import SORTED_ROWS
+from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
+from garrison_dsl.templates.tuned.work import SPLIT_K
+from garrison_dsl.templates.writer import BLOCKS
+
+UNROUNDED, GROUPS = "$unrounded", "$groups"
+
+
+def run(plan: Scheduled) -> Emitted:
+    emitter = _Emitter(plan)
+    for number, let in enumerate(plan.lets):
+        emitter.temporary(f"encode_let{number}", let)
+    if plan.tuned and plan.tuned.staging:
+        emitter.temporary("stage_rows", plan.tuned.staging)
+    zeroes_output = emitter.gemm() if plan.gemms else emitter.elementwise("encode_output", plan.epilogue)
+    programs, scratch = tuple(emitter.programs), tuple(emitter.scratch)
+    return extend(plan, Emitted, preparation=packers(plan), programs=programs, scratch=scratch, zeroes_output=zeroes_output)
+
+
+def verify(plan: Emitted) -> None:
+    for program in (*plan.preparation, *plan.programs):
+        compile(program.text, program.name, "exec")
+        assert len({parameter.name for parameter in program.parameters}) == len(program.parameters)
+
+
+def describe(plan: Emitted) -> list[str]:
+    return [f"# program {program.name}\n{program.text}" for program in (*plan.programs, *plan.preparation)]
+
+
+def group_reader(plan: Packed) -> Program | None:
+    """Lists each step's group, for `prepare` to sort by."""
+    operand = plan.column_operands[0]
+    if operand.group_index is None:
+        return None
+    tensor = Tensor(GROUPS, Format.plain(INT32, 1), (operand.along.extent,))
+    step = Elementwise(tensor, (operand.along,), operand.group_index)
+    return elementwise_steps("read_groups", step, plan.request.target, {**plan.tensors, GROUPS: tensor}).programs[0]
+
+
+def packers(plan: Packed) -> tuple[Program, ...]:
+    bodies = (Body(f"pack{number}", plan.request.target, _tensors(plan)) for number in range(len(plan.recipes)))
+    return tuple(map(write_packer, bodies, plan.recipes, plan.packings))
+
+
+def _tensors(plan: Packed) -> dict[str, Tensor]:
+    tensors = dict(plan.tensors)
+    if plan.gemms:
+        tensors[ORDER] = Tensor(ORDER, Format.plain(INT32, 1), (plan.column_operands[0].along.extent,))
+    return tensors
+
+
+class _Emitter:
+    def __init__(self, plan: Scheduled) -> None:
+        self.plan, self.tensors = plan, _tensors(plan)
+        self.programs: list[Program] = []
+        self.scratch: list[Scratch] = []
+
+    def elementwise(self, name: str, step: Elementwise) -> bool:
+        """Whether the step's tensor must be zeroed first."""
+        self.tensors[step.tensor.name] = step.tensor
+        steps = elementwise_steps(name, step, self.plan.request.target, self.tensors)
+        self.programs += steps.programs
+        self.scratch += steps.scratch
+        return steps.needs_zeroes
+
+    def temporary(self, name: str, step: Elementwise) -> None:
+        zeroed = self.elementwise(name, step)
+        self.scratch += scratch_for(step.tensor, zeroed)
+
+    def gemm(self) -> bool:
+        """Whether the output must be zeroed first."""
+        plan, output, fused = self.plan, self.plan.epilogue, fused_encoding(self.plan)
+        encodes_later = needs_encoding(plan) and not fused
+        if encodes_later:
+            unrounded = Tensor(UNROUNDED, Format.plain(FLOAT32, len(output.axes)), output.tensor.shape)
+            output, self.tensors[UNROUNDED] = replace(output, tensor=unrounded, overflows=True), unrounded
+            self.scratch += scratch_for(unrounded, zeroed=False)
+        body = Body("gemm", plan.request.target, self.tensors)
+        if plan.tuned:
+            kernel.write_gemm(body, plan, plan.tuned, output, fused)
+            self._tuned_scratch(plan.tuned)
+        else:
+            (cpu if plan.path == "cpu" else general).write_gemm(body, plan, output)
+        self.programs.append(body.finish(Size(BLOCKS) if plan.tuned else block_count(plan), plan.tiling.threads))
+        if encodes_later:
+            return self.elementwise("encode_output", replace(plan.epilogue, value=Slot(UNROUNDED, "", FLOAT32, output.axes)))
+        return fused is not None and needs_zeroes(body, fused)
+
+    def _tuned_scratch(self, tuned: Tuned) -> None:
+        tiling = self.plan.tiling
+        tile_bytes = len(self.plan.gemms) * tiling.block_m * tiling.block_n * 4
+        shares_tiles = op(">", Size(SPLIT_K), Int(1))
+        self.scratch.append(Scratch(PARTIALS, shares_tiles * Size(BLOCKS) * SLOTS_PER_BLOCK * tile_bytes))
+        if tuned.matrices.kind == "routed":
+            self.scratch.append(Scratch(SORTED_ROWS, self.plan.row_count * 4))

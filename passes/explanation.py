@@ -1,0 +1,68 @@
+"""A plan in words: what was chosen, and why nothing faster was."""
+
+from __future__ import annotations
+
+from garrison_dsl.ir.plan import Emitted, Tuned
+from garrison_dsl.ir.text import show
+from garrison_dsl.passes.select import scale_places
+from garrison_dsl.passes.unpack import describe_precision, describe_recipe
+from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
+
+_PATHS = {
+    "tuned": "tuned: prepared weights, decoded in registers, on tensor cores",
+    "general": "general: operands are read in place and multiplied in float32, without tensor cores",
+    "cpu": "cpu: operands are read in place and multiplied in float32, on all of torch's threads",
+    "elementwise": "elementwise: the kernel has no sum",
+}
+_ROWS = {
+    "flat": "all rows meet one matrix",
+    "batched": "each batch has its matrix",
+    "ragged": "ragged groups, scheduled on the device from their offsets",
+    "routed": "each row names its matrix; blocks sort the rows on the device",
+}
+
+
+def explain(plan: Emitted) -> str:
+    request = plan.request
+    sizes = ", ".join(f"{name}={size}" for name, size in {**request.expected_sizes, **request.sizes}.items())
+    rows = [("path", _PATHS[plan.path])]
+    if plan.tuned:
+        rows += _tuned(plan, plan.tuned)
+    elif plan.gemms:
+        rows += [("instruction", "float32 multiply-add"), ("carriers", "row float32, column float32"), ("tiling", str(plan.tiling))]
+        rows += [(f"not {each.what}", each.why) for each in plan.dropped]
+    rows += [("scale", f"{show(scale)}: {place}") for scale, place in scale_places(plan)]
+    if plan.gemms and needs_encoding(plan):
+        fused = "encoded in the GEMM's epilogue"
+        rows.append(("output", fused if fused_encoding(plan) else f"stored in float32 first: {_why_not_fused(plan)}"))
+    rows.append(("launches", ", ".join(program.name for program in plan.programs)))
+    rows.append(("error bound", describe_precision(plan.precision)))
+    rows += [("rejected", f"{each.what}: {each.why}") for each in plan.rejections]
+    head = f"{request.kernel.name} on {request.target.name}" + (f" at {sizes}" if sizes else "")
+    return "\n".join([head, *(f"  {label + ':':13}{text}" for label, text in rows)])
+
+
+def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
+    instruction = next(each for each in tuned.instructions if each.family == plan.tiling.family)
+    rows = [
+        ("instruction", instruction.opcode(plan.tiling.block_m)),
+        ("carriers", f"row {instruction.row_carrier}, column {instruction.column_carrier}"),
+        *(("recipe", describe_recipe(recipe) + ", then transposed" * tuned.transposed) for recipe in plan.recipes),
+    ]
+    if plan.request.trust == "carrier":
+        rows.append(("rejected", "the short recipe: some prepared values are outside its range, or are not finite"))
+    if tuned.promotion:
+        rows.append(("promotion", f"partial sums join the float32 total every {tuned.promotion} products"))
+    if plan.column_operands[0].group_index is not None:
+        rows.append(("order", f"sorted by {show(plan.column_operands[0].group_index)}"))
+    staged = "; staged first, as they are not stored as aligned runs of the carrier" * bool(tuned.staging)
+    rows += [("rows", _ROWS[tuned.matrices.kind] + staged), ("tiling", f"{plan.tiling}, on {plan.tiling.blocks} blocks")]
+    estimates = dict(plan.ranking)
+    if plan.tiling in estimates:
+        time = estimates[plan.tiling]
+        rows.append(("estimate", f"{time.microseconds:.1f} us, limited by {time.limit}; best of {len(estimates)}"))
+    return rows
+
+
+def _why_not_fused(plan: Emitted) -> str:
+    return "elements that share a scale lie in different tiles" if plan.tuned else "only the tuned kernel encodes it"

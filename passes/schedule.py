@@ -1,0 +1,215 @@
+"""List the tilings, drop the unfit ones with a reason each, and rank the rest by their estimated time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from dataclasses import replace
+
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.targets import KIB, Target
+from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.ir.expr import Expr, constant, op
+from garrison_dsl.ir.kernels import Pin
+from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
+from garrison_dsl.ir.plan import Packed, Rejection, Scheduled, Tuned, extend, product
+from garrison_dsl.ir.tiling import Estimate, Tiling
+from garrison_dsl.passes.costs import Problem, estimate
+from garrison_dsl.templates import general
+from garrison_dsl.templates.tuned.kernel import consumer_registers
+from garrison_dsl.templates.tuned.producer import threads_copy
+from garrison_dsl.templates.tuned.shared import SharedMemory, fused_encoding
+
+CPU_TILING = Tiling(block_m=96, block_n=64, block_k=512, consumers=1)
+GENERAL_TILING = Tiling(block_m=32, block_n=32, block_k=64, consumers=128)
+BLOCK_MS = (8, 16, 32, 64, 128, 256)
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
+MOST_STAGES, SPARE_REGISTERS = 8, 28
+
+
+def run(plan: Packed) -> Scheduled:
+    pins = _pins(plan)
+    if plan.tuned is None:
+        tiling, dropped = _general(plan, pins) if plan.path == "general" else (CPU_TILING, ())
+        return extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
+    fit, dropped = _fitting_tilings(plan, plan.tuned, pins)
+    unranked = extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=dropped)
+    return for_sizes(unranked, plan.request.expected_sizes)
+
+
+def for_sizes(plan: Scheduled, sizes: Mapping[str, int]) -> Scheduled:
+    """The same candidates, ranked for other dynamic sizes."""
+    plan = replace(plan, request=replace(plan.request, expected_sizes=sizes))
+    if plan.tuned is None:
+        return plan
+    pin, problem = _pins(plan).get("split_k"), problem_of(plan, plan.tuned)
+    ranking = _rank(problem, plan.candidates, (pin.value,) if pin else SPLITS, plan.tuned.instructions, plan.request.target)
+    return replace(plan, tiling=ranking[0][0], ranking=ranking)
+
+
+def verify(plan: Scheduled) -> None:
+    if plan.tuned:
+        assert all(getattr(plan.tiling, name) == pin.value for name, pin in _pins(plan).items())
+        assert plan.tiling.stages >= 2 and plan.tiling.blocks >= 1
+
+
+def describe(plan: Scheduled) -> list[str]:
+    lines = [f"tiling: {plan.tiling}"] if plan.gemms else ["no sum to tile"]
+    lines += [f"  {time.microseconds:8.1f} us, limited by {time.limit}: {tiling}" for tiling, time in plan.ranking[:5]]
+    examples = {rejection.why.split(":")[0]: rejection for rejection in reversed(plan.dropped)}
+    lines += [f"dropped {len(plan.dropped)}, such as:"] if plan.dropped else []
+    return lines + [f"  {rejection.what}: {rejection.why}" for rejection in examples.values()]
+
+
+def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[list[Tiling], tuple[Rejection, ...]]:
+    target, encoding = plan.request.target, fused_encoding(plan)
+    fit, dropped = [], []
+    for tiling in _candidates(plan, tuned):
+        room = target.shared_bytes // tiling.resident - KIB
+        one, two = (SharedMemory.of(plan, tuned, replace(tiling, stages=n), encoding is not None).total for n in (1, 2))
+        stages = pins["stages"].value if "stages" in pins else max(min((room - one) // (two - one) + 1, MOST_STAGES), 2)
+        needed, available = _registers(plan, tuned, tiling), consumer_registers(target, tiling)
+        tiling, size, why = replace(tiling, stages=stages), one + (stages - 1) * (two - one), None
+        if size > room:
+            why = f"shared memory: needs {size} bytes, and a block has {room}"
+        elif needed > available:
+            why = f"registers: needs about {needed}, and a thread has {available}"
+        elif not 2 <= stages <= 32:
+            why = "stages: the ring needs 2 to 32"
+        elif encoding and tiling.block_n % constant(encoding.run):
+            why = f"output scales: {constant(encoding.run)} columns share one"
+        if why:
+            dropped.append((tiling, why))
+        else:
+            fit.append(tiling)
+    return _meet_pins(plan, tuned, fit, dropped, pins), tuple(Rejection(str(tiling), why) for tiling, why in dropped)
+
+
+@lru_cache(maxsize=512)
+def _rank(
+    problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target
+) -> tuple[tuple[Tiling, Estimate], ...]:
+    instructions = {instruction.family: instruction for instruction in offered}
+    ranking = []
+    for tiling in fit:
+        tiles, seen = problem.tiles(tiling), set()
+        if tiling.block_m >= 4 * max(problem.rows, 4) and any(other.block_m < tiling.block_m for other in fit):
+            continue
+        for split_k in splits:
+            # Routing data can make more tiles than expected, so such kernels get every block that fits.
+            wanted = math.inf if problem.depends_on_data else tiles * split_k
+            blocks = int(min(target.processors * tiling.resident, wanted))
+            outcome = min(blocks, tiles % blocks * split_k), split_k > 1 and problem.deals_runs
+            if outcome not in seen and (split_k <= problem.steps or len(splits) == 1):
+                seen.add(outcome)
+                launched = replace(tiling, split_k=split_k, blocks=blocks)
+                ranking.append((launched, estimate(problem, launched, instructions[tiling.family], target)))
+    return tuple(sorted(ranking, key=lambda entry: entry[1].microseconds))
+
+
+def problem_of(plan: Packed, tuned: Tuned) -> Problem:
+    def expected(expr: Expr) -> int:
+        return max(constant(expr, plan.request.expected_sizes), 1)
+
+    rows, matrices = expected(plan.row_count), tuned.matrices
+    used = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes])))
+    each = -(-rows // used)
+    if matrices.groups:
+        used = max(round(matrices.count * (1 - (1 - 1 / matrices.count) ** rows)), 1)
+        each = min(rows, math.ceil(rows / used + math.sqrt(rows / used)))  # with room for an uneven spread
+    grid = min(max(8, 1 << each.bit_length() >> 2), 128)  # nearby sizes share one ranking
+    scales = bool(plan.recipes[0].promoted) + (tuned.source.scale is not None)
+    per_promotion = max(scales, 1) + 2 * tuned.instruction.sums_integers
+    return Problem(
+        matrices=used,
+        rows=-(-each // grid) * grid,
+        columns=expected(plan.column.extent),
+        steps=expected(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH)),
+        sums=len(plan.gemms),
+        blob_bytes=sum(packing.blob_bytes for packing in plan.packings),
+        decode_steps=sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes),
+        promote_steps=per_promotion * BLOB_DEPTH / tuned.promotion if tuned.promotion else 0,
+        deals_runs=matrices.kind == "routed",
+        depends_on_data=bool(matrices.groups),
+    )
+
+
+def _candidates(plan: Packed, tuned: Tuned) -> Iterator[Tiling]:
+    target = plan.request.target
+    busy = threads_copy(tuned) or tuned.source.scale is not None
+    all_reps = (2,) if tuned.transposed else (1, 2)
+    for instruction, block_m, groups, reps in itertools.product(tuned.instructions, BLOCK_MS, (1, 2, 4), all_reps):
+        for resident in (1, 2, 3, 4):
+            tiling = Tiling(block_m, BLOB_ROWS * groups * reps, BLOB_DEPTH, 128 * groups, 2, 32, instruction.family, resident)
+            # Registers move between whole warpgroups only.
+            cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(target, tiling)
+            tiling = replace(tiling, producers=128) if busy or cramped else tiling
+            if tiling.threads * resident <= target.threads:
+                yield tiling
+
+
+def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
+    tiles, bits = len(plan.gemms) * tiling.reps, tuned.instruction.bits
+    sums = tiles * tiling.block_m // 2 * (2 if tuned.promotion else 1)
+    halves = 2 if tiling.family == "wgmma" or tuned.promotion else 1
+    decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
+    return sums + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
+
+
+def _pins(plan: Packed) -> dict[str, Pin]:
+    target, pins = plan.request.target, plan.request.kernel.pins
+    return {pin.setting: pin for name in (target.backend, target.name) for pin in pins if pin.target == name}
+
+
+def _meet_pins(
+    plan: Packed, tuned: Tuned, fit: list[Tiling], dropped: list[tuple[Tiling, str]], pins: dict[str, Pin]
+) -> list[Tiling]:
+    where = f"'{plan.request.kernel.name}' on {plan.request.target.name}"
+    if not fit:
+        why = dropped[0][1]
+        raise error(f"no tiling of {where} fits: {why}", "change or remove the pin", pins["stages"].span if "stages" in pins else None)
+    for name, pin in pins.items():
+        if name in ("stages", "split_k"):
+            steps = constant(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH))
+            if name == "split_k" and pin.value > steps:
+                message = f"split_k = {pin.value} is more than the {steps} steps of {BLOB_DEPTH} in the sum of {where}"
+                raise error(message, f"use at most {steps}, or remove the pin", pin.span)
+            continue
+        possible = sorted({getattr(tiling, name) for tiling in fit})
+        dropped = [(tiling, why) for tiling, why in dropped if getattr(tiling, name) == pin.value]
+        if pin.value not in possible:
+            message = f"{name} = {pin.value} cannot be met by {where}" + (f" ({dropped[0][1]})" if dropped else "")
+            if name == "block_k" and pin.value % (k := tuned.instruction.k):
+                message = f"block_k = {pin.value} is not a multiple of {k}, the K of the instruction used by {where}"
+            raise error(message, f"use {' or '.join(map(str, possible))}, or remove the pin", pin.span)
+        fit = [tiling for tiling in fit if getattr(tiling, name) == pin.value]
+    return fit
+
+
+def _general(plan: Packed, pins: dict[str, Pin]) -> tuple[Tiling, tuple[Rejection, ...]]:
+    """Pins that are meant for the tuned kernel do not stop a call whose weights are not prepared yet."""
+    values = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
+    tiling = replace(GENERAL_TILING, **values)
+    threads, block_m, block_n, block_k = tiling.threads, tiling.block_m, tiling.block_n, tiling.block_k
+    rules = {
+        "one stage and no split": (tiling.stages, tiling.split_k) == (1, 1),
+        "32 to 1024 threads, in whole warps": threads % 32 == 0 and threads <= 1024,
+        "tiles that its threads divide evenly": not (
+            block_m * general.THREAD_COLUMNS % threads
+            or block_n % general.THREAD_COLUMNS
+            or block_m * block_k % threads
+            or block_n * block_k % threads
+        ),
+        "a block_k of 16 to 256": 16 <= block_k <= 256,
+        "at most 64 sums a thread": block_m * block_n * len(plan.gemms) <= 64 * threads,
+        "tiles that fit shared memory": general.shared_bytes(tiling) <= plan.request.target.shared_bytes - KIB,
+    }
+    broken = next((rule for rule, holds in rules.items() if not holds), None)
+    if broken is None:
+        return tiling, ()
+    if not plan.request.prepared:
+        return GENERAL_TILING, (Rejection(f"the pinned {tiling}", f"the general kernel needs {broken}"),)
+    message = f"the pins cannot be met: '{plan.request.kernel.name}' takes the general kernel, which needs {broken}"
+    raise error(message, "change or remove the pins; `garrison explain` says why that kernel is used", next(iter(pins.values())).span)

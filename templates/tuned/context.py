@@ -1,0 +1,88 @@
+"""What every part of the tuned template refers to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.ir.expr import Expr, constant, op
+from garrison_dsl.ir.lowered import Var
+from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
+from garrison_dsl.ir.plan import Scheduled, Tuned
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.templates.body import Body
+from garrison_dsl.templates.tuned.shared import SharedMemory
+
+
+@dataclass(frozen=True)
+class Context:
+    body: Body
+    plan: Scheduled
+    tuned: Tuned
+    shared: SharedMemory
+    base: Expr  # the address of shared memory
+    warp: Expr  # in the block
+    lane: Expr
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.plan.tiling
+
+    @property
+    def thread(self) -> Expr:
+        return Var("thread", self.tiling.threads - 1)
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        return next(each for each in self.tuned.instructions if each.family == self.tiling.family)
+
+    @property
+    def steps(self) -> int:
+        """Stages in a whole sum."""
+        return constant(op("cdiv", self.plan.gemms[0].axis.extent, BLOB_DEPTH))
+
+    @property
+    def column_tiles(self) -> int:
+        return constant(op("cdiv", self.plan.column.extent, self.tiling.block_n))
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread: for each sum and each rep, two columns of a quarter of the rows."""
+        return len(self.plan.gemms) * self.tiling.reps * self.tiling.block_m // 2
+
+    def rows_at(self, stage: Expr) -> Expr:
+        return self.base + stage * self.shared.row_bytes
+
+    def scales_at(self, stage: Expr) -> Expr:
+        return self.base + self.shared.scales + stage * self.shared.scale_bytes
+
+    def blob_at(self, stage: Expr, gemm: int, blob: Expr | int) -> Expr:
+        packings, blobs = self.plan.packings, self.tiling.block_n // BLOB_ROWS
+        before = blobs * sum(packing.blob_bytes for packing in packings[:gemm])
+        return self.base + stage * self.shared.weight_bytes + self.shared.weights + before + blob * packings[gemm].blob_bytes
+
+    def full(self, stage: Expr) -> Expr:
+        return self.base + self.shared.barriers + stage * 16
+
+    def empty(self, stage: Expr) -> Expr:
+        return self.full(stage) + 8
+
+    def shared_integer(self, stem: str, address: Expr, high: int = 2**31 - 1) -> Expr:
+        return self.body.let(stem, self.body.call("shared_integer", address, dtype="int32"), high)
+
+
+class Ring:
+    """A role's place in the ring of stages. `phase` flips on each lap."""
+
+    def __init__(self, context: Context, phase: int) -> None:
+        self.body, self.stages = context.body, context.tiling.stages
+        self._stage, self._phase = self.body.variable("next_stage", 0), self.body.variable("next_phase", phase)
+
+    def take(self) -> tuple[Expr, Expr]:
+        body = self.body
+        stage, phase = body.let("stage", self._stage, self.stages - 1), body.let("phase", self._phase, 1)
+        wraps = op("==", stage, self.stages - 1)
+        body.assign(self._stage, op("where", wraps, 0, stage + 1))
+        body.assign(self._phase, op("where", wraps, 1 - phase, phase))
+        return stage, phase

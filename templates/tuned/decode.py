@@ -1,0 +1,103 @@
+"""From a stage's blobs to the register operand of the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from garrison_dsl.ir.addresses import split_index
+from garrison_dsl.ir.expr import Expr, op, substitute, walk
+from garrison_dsl.ir.lowered import Register, word
+from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS, code_word, stream_word
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.templates.tuned.context import Context
+from garrison_dsl.templates.tuned.work import Piece
+
+
+class Decoder:
+    """Fills `fragments`, which holds four registers for each half, sum, rep and instruction of a stage."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.body, self.plan = context, context.body, context.plan
+        self.per_half = context.instruction.bits
+        self.tiles = len(self.plan.gemms) * context.tiling.reps
+        self.fragments = self.body.array("fragments", 2 * self.tiles * self.per_half, "uint32")
+
+    def index(self, tile: Expr | int, register: Expr | int, half: int) -> Expr:
+        return op("+", op("*", op("+", half * self.tiles, tile), self.per_half), register)
+
+    def decode_half(self, piece: Piece, stage: Expr, step: Expr, half: int) -> None:
+        for gemm in range(len(self.plan.gemms)):
+            (self._transposed if self.context.tuned.transposed else self._forward)(piece, stage, step, gemm, half)
+
+    def promoted_scales(self, piece: Piece, stage: Expr, gemm: int, rep: Expr, run: int) -> Sequence[Expr]:
+        recipe, context = self.plan.recipes[gemm], self.context
+        if not recipe.promoted:
+            return ()
+        blob = context.warp // 4 * context.tiling.reps + rep
+        row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
+        return self._read(recipe.promoted[run], piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane)
+
+    def _forward(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
+        body, context, reps = self.body, self.context, self.context.tiling.reps
+        registers = self.plan.recipes[gemm].registers[half * self.per_half : (half + 1) * self.per_half]
+        with body.loop("rep", reps, "unroll") as rep:
+            blob = context.warp // 4 * reps + rep
+            row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
+            values = self._read(registers, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane)
+            for number, value in enumerate(values):
+                body.assign(body.at(self.fragments, self.index(gemm * reps + rep, number, half)), value, "uint32")
+
+    def _transposed(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
+        """Each warp decodes a quarter of the blob's depth, for all its rows, and transposes that 8 x 8 at a time."""
+        body, context, lane = self.body, self.context, self.context.lane
+        blob = context.blob_at(stage, gemm, context.warp // 4 * 2 + half)
+        # Stand in for the lane whose rows, once transposed, are the ones that the instruction expects here.
+        stand_in = body.let("stand_in", (lane // 8 + lane // 4 % 2 * 4) * 4 + lane % 4)
+        decoded = body.array("decoded", 32, "uint32")
+        for quarter in range(4):
+            with body.when(op("==", context.warp % 4, quarter)), body.loop("unit", 4, "unroll") as unit:
+                registers = self.plan.recipes[gemm].registers[8 * quarter : 8 * quarter + 8]
+                for number, value in enumerate(self._read(registers, piece, gemm, blob, step * 2 + half, unit, stand_in)):
+                    body.assign(body.at(decoded, unit * 8 + number), value, "uint32")
+        with body.loop("unit", 4, "unroll") as unit, body.loop("chunk", 4, "unroll") as chunk:
+            even, odd = (word("transpose", Register(body.at(decoded, unit * 8 + chunk * 2 + i), "uint32")) for i in range(2))
+            pairs = [word("permute", even, odd, order) for order in (0x5410, 0x7632)]
+            body.share(*pairs)
+            for upper, pair in enumerate(pairs):
+                index = self.index(gemm * 2 + chunk // 2, unit * 4 + upper * 2 + chunk % 2, half)
+                body.assign(body.at(self.fragments, index), pair, "uint32")
+
+    def _read(
+        self, exprs: Sequence[Expr], piece: Piece, gemm: int, blob: Expr, row_block: Expr, warp: Expr, lane: Expr
+    ) -> list[Expr]:
+        """Load the words that these expressions of a recipe use, and put them in their place."""
+        body, recipe, packing = self.body, self.plan.recipes[gemm], self.plan.packings[gemm]
+        used, known = set(walk(*exprs)), dict[Expr, Expr]()
+
+        def load(stem: str, words: list[Register], address: Expr, size: int) -> None:
+            array = body.array(stem, len(words), "uint32")
+            body.do("read_shared", body.address(array, access="w"), address, size)
+            known.update({each: Register(f"{array}[{i}]", "uint32") for i, each in enumerate(words)})
+
+        for half in range(2):
+            first = 0
+            for count in packing.pieces:
+                words = [code_word(half * recipe.bits + first + i) for i in range(count)]
+                if used.intersection(words):
+                    load("codes", words, blob + packing.word_offset(half, warp, lane, first), 4 * count)
+                first += count
+        for number, stream in enumerate(recipe.streams):
+            needed = [i for i in range(-(-stream.thread_bytes // 4)) if stream_word(number, i) in used]
+            count = next(c for c in (1, 2, 4) if c == 4 or not needed or needed[0] // c == needed[-1] // c)
+            for first in sorted({i // count * count for i in needed}):
+                address = blob + packing.stream_offset(number, stream, warp, lane) + 4 * first
+                words = [stream_word(number, first + i) for i in range(count)]
+                load(f"stream{number}", words, address, min(4 * count, stream.thread_bytes))
+        coordinates = recipe.coordinates
+        known.update(zip(coordinates.matrix, split_index(piece.rows.matrix, [axis.extent for axis in coordinates.matrix])))
+        for which in range(2):
+            row = row_block * BLOB_ROWS + warp * WARP_ROWS + lane // 4 * 2 + which
+            known[coordinates.thread_row(which)] = op("min", row, coordinates.row.extent - 1)
+        values = [simplify(substitute(expr, known)) for expr in exprs]
+        body.share(*values)
+        return values

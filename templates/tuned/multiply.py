@@ -1,0 +1,146 @@
+"""The consumers' main loop, for either family of instructions."""
+
+from __future__ import annotations
+
+from garrison_dsl.ir.expr import Expr, Int, op
+from garrison_dsl.ir.lowered import Register, real
+from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.ir.plan import product
+from garrison_dsl.templates.tuned.context import Context, Ring
+from garrison_dsl.templates.tuned.decode import Decoder
+from garrison_dsl.templates.tuned.producer import threads_copy
+from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
+from garrison_dsl.templates.tuned.work import Piece
+
+
+class MainLoop:
+    """`totals` gets the float32 sums. `sums` is what the instruction adds to: the same array, or a partial one."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.body, self.instruction = context, context.body, context.instruction
+        self.asynchronous = self.instruction.family == "wgmma"
+        self.per_tile = context.tiling.block_m // 2
+        self.ring, self.decoder = Ring(context, phase=0), Decoder(context)
+        self.totals = self.sums = self.body.array("acc", context.accumulators, "float32")
+        if self.instruction.bits == 8:
+            dtype = "int32" if self.instruction.sums_integers else "float32"
+            self.sums = self.body.array("partial_sums", context.accumulators, dtype)
+
+    def write(self, piece: Piece) -> None:
+        body, context, promotion = self.body, self.context, self.context.tuned.promotion
+        body.clear(self.totals if promotion else self.sums, context.accumulators)
+        steps = body.let("live_steps", piece.steps * piece.rows.valid)
+        previous = body.variable("previous_stage", 0)
+        with body.loop("i", steps) as i:
+            stage, phase = self.ring.take()
+            body.do("barrier_wait", context.full(stage), phase)
+            if self.asynchronous and threads_copy(context.tuned):
+                body.do("fence_async")
+            step = piece.first_step + i
+            if promotion:
+                self._promoting_step(piece, stage, step, promotion)
+            else:
+                self._plain_step(piece, stage, step, i, steps, previous)
+        if self.asynchronous and not promotion:
+            body.do("wgmma_wait", 0)
+            self._pin(self.sums, context.accumulators)
+        if self.sums != self.totals and not promotion:
+            with body.loop("j", context.accumulators, "unroll") as j:
+                body.line(f'{body.at(self.totals, j)} = T.cast({body.at(self.sums, j)}, "float32")')
+
+    def _plain_step(self, piece: Piece, stage: Expr, step: Expr, i: Expr, steps: Expr, previous: str) -> None:
+        """With wgmma, one half is decoded while the tensor cores still read the other."""
+        body, per_half = self.body, BLOB_DEPTH // 2 // self.instruction.k
+        for half in range(2):
+            self.decoder.decode_half(piece, stage, step, half)
+            self._issue(stage, range(half * per_half, (half + 1) * per_half), restart=False)
+            if self.asynchronous:
+                body.do("wgmma_wait", 1)
+                if half == 0:
+                    self._release(body.let("finished", previous, self.context.tiling.stages - 1), op(">", i, 0))
+        if not self.asynchronous:
+            self._release(stage)
+            return
+        body.assign(previous, stage)
+        # ptxas can move reads of the sums above a wait that follows the loop, so the last pass waits itself.
+        with body.when(op("==", i, steps - 1)):
+            body.do("wgmma_wait", 0)
+            self._release(stage)
+
+    def _promoting_step(self, piece: Piece, stage: Expr, step: Expr, promotion: int) -> None:
+        per_run = promotion // self.instruction.k
+        for half in range(2):
+            self.decoder.decode_half(piece, stage, step, half)
+        for run in range(BLOB_DEPTH // promotion):
+            self._issue(stage, range(run * per_run, (run + 1) * per_run), restart=True)
+            if self.asynchronous:
+                self.body.do("wgmma_wait", 0)
+                self._pin(self.sums, self.context.accumulators)
+            self._promote(piece, stage, run, run * promotion)
+        self._release(stage)
+
+    def _issue(self, stage: Expr, instructions: range, restart: bool) -> None:
+        body, context, decoder = self.body, self.context, self.decoder
+        block_m, per_half = context.tiling.block_m, decoder.per_half // 4
+
+        def operands(tile: Expr, number: int, first: Expr | int = 0) -> tuple[str, str]:
+            index = decoder.index(tile, number % per_half * 4, number // per_half)
+            return body.address(self.sums, tile * self.per_tile + first), body.address(decoder.fragments, index, "r")
+
+        def box(number: int) -> Expr:
+            return context.rows_at(stage) + number // 4 * block_m * SWIZZLE_BYTES
+
+        if self.asynchronous:
+            for half in sorted({number // per_half for number in instructions}):
+                self._pin(decoder.fragments, decoder.tiles * decoder.per_half, decoder.index(0, 0, half))
+            body.do("wgmma_fence")
+            for number in instructions:
+                with body.loop("tile", decoder.tiles, "unroll") as tile:
+                    accumulate = not restart or number != instructions[0]
+                    body.do("mma", *operands(tile, number), box(number) // 16 + number % 4 * 2, int(accumulate))
+            body.do("wgmma_commit")
+            return
+        if restart:
+            body.clear(self.sums, context.accumulators)
+        lane = context.lane
+        for pair in sorted({number // 2 for number in instructions}):
+            swizzled = body.let("swizzled", f"{body.text(lane // 8 + pair % 2 * 4)} ^ {body.text(lane % 8)}", 7)
+            with body.loop("band", block_m // 8, "unroll") as band:
+                rows = body.array("row_fragments", 4, "uint32")
+                address = box(2 * pair) + (band * 8 + lane % 8) * SWIZZLE_BYTES + swizzled * 16
+                body.do("load_matrices", body.address(rows, access="w"), address)
+                for number in (each for each in instructions if each // 2 == pair):
+                    with body.loop("tile", decoder.tiles, "unroll") as tile:
+                        body.do("mma", *operands(tile, number, band * 4), body.address(rows, number % 2 * 2, "r"))
+
+    def _promote(self, piece: Piece, stage: Expr, run: int, depth: int) -> None:
+        body, context, tiling, source = self.body, self.context, self.context.tiling, self.context.tuned.source
+        column_scales = {}
+        for gemm in range(len(context.plan.gemms)):
+            for rep in range(tiling.reps):
+                scales = self.decoder.promoted_scales(piece, stage, gemm, Int(rep), run)
+                column_scales[gemm * tiling.reps + rep] = [Register(body.variable("scale", s, "float32")) for s in scales]
+        with body.loop("band", tiling.block_m // 8, "unroll") as band:
+            row_scales = []
+            if source.scale is not None:
+                pair = body.array("row_scales", 2, "uint32")
+                row = depth // source.scale_grain * tiling.block_m + band * 8 + context.lane % 4 * 2
+                body.do("read_shared", body.address(pair, access="w"), context.scales_at(stage) + row * 4, 8)
+                row_scales = [real("as_float", Register(f"{pair}[{i}]", "uint32")) for i in range(2)]
+            for tile, scales in column_scales.items():
+                for which, row in ((0, 0), (0, 1), (1, 0), (1, 1)):
+                    index = band * 4 + tile * self.per_tile + which * 2 + row
+                    part: Expr = Register(body.at(self.sums, index))
+                    if self.instruction.sums_integers:
+                        part = real("small_integer_to_float", Register(body.at(self.sums, index), "int32"))
+                    scaled = product(part, *scales[which : which + 1], *row_scales[row : row + 1])
+                    body.line(f"{body.at(self.totals, index)} += {body.text(scaled)}")
+
+    def _release(self, stage: Expr, wanted: Expr | int = 1) -> None:
+        if not self.asynchronous or self.context.tuned.promotion:
+            self.body.do("sync_warp")
+        with self.body.when(op("==", self.context.lane, 0) * wanted):
+            self.body.do("barrier_arrive", self.context.empty(stage))
+
+    def _pin(self, array: str, count: int, first: Expr | int = 0) -> None:
+        self.body.do("pin_registers", self.body.address(array, first), count)

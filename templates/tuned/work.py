@@ -1,0 +1,92 @@
+"""Which steps of which tiles a block computes.
+
+Blocks first take whole tiles in turn. The steps of the tiles that would not fill another round are laid end to end
+and cut into equal shares, so split K and stream-K are the same thing here:
+
+    tiles   | 0 | 1 | 2 |     3     |     4     |
+    blocks  | 0 | 1 | 2 |   0   |   1   |   2   |      block 1 ends tile 3 and starts tile 4
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from garrison_dsl.ir.expr import Expr, Int, Size, op
+from garrison_dsl.ir.lowered import Var
+from garrison_dsl.templates.tuned.context import Context
+from garrison_dsl.templates.tuned.rows import RowMap, TileRows
+from garrison_dsl.templates.writer import BLOCKS
+
+SPLIT_K = "$split_k"
+BAND = 8  # tiles of rows that run side by side, so that they share their weights in L2
+
+
+@dataclass(frozen=True)
+class Piece:
+    tile: Expr
+    column_tile: Expr
+    rows: TileRows
+    first_step: Expr
+    steps: Expr
+
+
+class Work:
+    def __init__(self, context: Context, row_map: RowMap) -> None:
+        self.context, self.row_map, self.body = context, row_map, context.body
+        body, steps, matrices = self.body, context.steps, context.tuned.matrices
+        self.block, self.blocks, split_k = Var("block", 1 << 16), Size(BLOCKS), Size(SPLIT_K)
+        self.row_tiles = row_map.count_tiles()
+
+        def value(name: str, expr: Expr) -> Expr:
+            return body.let(name, expr) if matrices.groups else body.on_host(f"${name}", expr)
+
+        # A block sorts the rows that it needs, so routed tiles are dealt in runs: each block then meets few matrices.
+        routed, tiles = matrices.kind == "routed", value("tiles", self.row_tiles * context.column_tiles)
+        self.whole = Int(0) if routed else value("whole", tiles - tiles % self.blocks)
+        sharers = value("sharers", op("max", op("min", self.blocks, (tiles - self.whole) * split_k), 1))
+        self.unit = value("unit", op("where", op("==", split_k, 1), steps, 1)) if routed else Int(1)
+        self.units = value("units", (tiles - self.whole) * steps // self.unit)
+        self.share, self.longer = value("share", self.units // sharers), value("longer", self.units % sharers)
+        self.begin, self.end = body.let("begin", self.start_of(self.block)), body.let("end", self.start_of(self.block + 1))
+        self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
+        if routed:
+            per_row_tile = steps * context.column_tiles
+            with body.when(op("<", self.begin, self.end)):
+                row_map.sort_rows(self.begin // per_row_tile, (self.end - 1) // per_row_tile)
+
+    def start_of(self, block: Expr) -> Expr:
+        return self.body.let("start", op("min", block * self.share + op("min", block, self.longer), self.units)) * self.unit
+
+    def owner_of(self, step: Expr) -> Expr:
+        body = self.body
+        place, boundary = body.let("place", step // self.unit), body.let("boundary", self.longer * (self.share + 1))
+        early = body.let("early", op("<", place, boundary))
+        rest = body.let("rest", op("where", early, place, place - self.longer))
+        return body.let("owner", rest // body.let("length", op("max", self.share + early, 1)), 1 << 16)
+
+    @contextmanager
+    def pieces(self) -> Iterator[Piece]:
+        body, steps = self.body, self.context.steps
+        next_tile, cursor = body.variable("next_tile", self.block), body.variable("cursor", self.begin)
+        with body.block(f"while T.Or({next_tile} < {body.text(self.whole)}, {cursor} < {body.text(self.end)})"):
+            turn, step = body.let("turn", next_tile), body.let("step", cursor)
+            is_whole = body.let("is_whole", op("<", turn, self.whole))
+            tile = Var(body.variable("tile", op("where", is_whole, turn, self.whole + step // steps)))
+            first = Var(body.variable("first_step", op("where", is_whole, 0, step % steps)), steps - 1)
+            count = Var(body.variable("steps", op("where", is_whole, steps, op("min", steps - first, self.end - step))), steps, 1)
+            body.assign(next_tile, op("where", is_whole, turn + self.blocks, turn))
+            body.assign(cursor, op("where", is_whole, step, step + count))
+            row_tile, column_tile = self._place(tile)
+            yield Piece(tile, column_tile, self.row_map.tile(row_tile), first, count)
+            # Otherwise ptxas takes the loop for divergent, and keeps addresses out of its uniform registers.
+            body.do("sync_warp")
+
+    def _place(self, tile: Expr) -> tuple[Expr, Expr]:
+        body, across = self.body, self.context.column_tiles
+        top = body.let("top", tile // (self.band * across) * self.band)
+        within = body.let("within", tile % (self.band * across))
+        height = Int(1) if self.band == 1 else body.let("height", op("min", self.row_tiles - top, self.band), low=1)
+        column_tile = Var(body.variable("column_tile", within // height), across - 1)
+        return Var(body.variable("row_tile", top + (within - column_tile * height if self.band > 1 else 0))), column_tile

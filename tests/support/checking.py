@@ -1,0 +1,70 @@
+"""Running a kernel on a target and holding it to the reference."""
+
+import os
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import garrison_dsl as gq
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.reference import compare
+from garrison_dsl.runtime.kernel import Kernel
+from garrison_dsl.runtime.launch import add_value
+from garrison_dsl.spec import choose_kernel
+from garrison_dsl.tensors import bind_arguments, random_inputs
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+GPU = pytest.param("gpu", marks=[needs_gpu, pytest.mark.gpu])
+THOROUGH = bool(os.environ.get("GARRISON_THOROUGH"))
+
+
+def device_of(place):
+    return "cuda" if place == "gpu" else "cpu"
+
+
+def kernel_on(place, text, name=None):
+    """`place` is "cpu", "gpu", or a CUDA target to emulate. Three processors make small problems share tiles."""
+    ir = choose_kernel(gq.loads(text)._module, name)
+    return Kernel(ir, None if place in ("cpu", "gpu") else replace(TARGETS[place], processors=3))
+
+
+def moved(inputs, place):
+    return {name: value.to(device_of(place)) if hasattr(value, "to") else value for name, value in inputs.items()}
+
+
+@dataclass
+class Outcome:
+    output: object
+    plan: object
+    comparison: object
+
+
+def check(kernel, inputs, prepare=(), tiling=None, prepared=None):
+    """Fails unless every element is within the plan's bound. `tiling` picks from the ranked tilings."""
+    prepared = prepared or kernel.prepare(**{name: inputs[name] for name in prepare})
+    rest = {name: value for name, value in inputs.items() if name in prepared._open}
+    bound = prepared._bind((), rest)
+    plan = prepared._plan(bound)
+    if tiling is None:
+        output = prepared(**rest)
+    else:
+        chosen = tiling([each for each, _ in plan.ranking])
+        call, values = prepared._call_for(bound, chosen)
+        for name, value in rest.items():
+            add_value(values, name, value)
+        output, plan = call(values), prepared._plan(bound, chosen)
+    comparison = compare(kernel._ir, bind_arguments(kernel._ir, (), inputs), output, plan.precision)
+    assert comparison.ok, f"{comparison}\n{plan.tiling}"
+    return Outcome(output, plan, comparison)
+
+
+def check_random(place, text, sizes, prepare=("w",), seed=0, tiling=None):
+    kernel = kernel_on(place, text)
+    inputs = moved(random_inputs(kernel._ir, sizes, seed), place)
+    outcome = check(kernel, inputs, prepare, tiling)
+    # The bound grows with the sum of magnitudes, so on random data a norm catches errors that it would let pass.
+    element = kernel._ir.output.tensor.format.element
+    if element is not None and element.bits >= 16:
+        assert outcome.comparison.relative_error < 0.012, outcome.comparison
+    return outcome
