@@ -6,23 +6,25 @@ import argparse
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from garrison_dsl.cli.gpu import choose_target
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.ir.kernels import Kernel
 from garrison_dsl.ir.plan import Request
-from garrison_dsl.language import check_kernel_at
+from garrison_dsl.language import Module, check_kernel_at
 from garrison_dsl.language.sizes import sizes_in
 from garrison_dsl.passes.pipeline import lower_through
 from garrison_dsl.passes.select import _weights
+from garrison_dsl.spec import choose_kernel
 
 DEFAULT_STATIC, DEFAULT_ROWS, DEFAULT_MATRICES = 1024, 16, 4
 LARGEST_SIZE = 2**31 - 1
 _DIMS_USAGE = "write sizes as in --dims M=16,N=4096,K=4096"
 
 
-def add_common(parser: argparse.ArgumentParser) -> None:
+def add_common(parser: argparse.ArgumentParser, default_target: str = "the GPU present, else cpu") -> None:
     parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the spec has several")
-    parser.add_argument("--target", help=f"one of {', '.join(TARGETS)} (default: the GPU present, else cpu)")
+    parser.add_argument("--target", help=f"one of {', '.join(TARGETS)} (default: {default_target})")
     parser.add_argument(
         "--dims",
         metavar="M=16,N=4096",
@@ -103,6 +105,15 @@ def request_for(kernel: Kernel, target: Target, sizes: Mapping[str, int], in_pla
     static = {name: size for name, size in sizes.items() if name in fixed}
     expected = {name: size for name, size in sizes.items() if name not in fixed}
     return Request(kernel, target, static, expected, prepared, _numbers(kernel))
+
+
+def chosen_request(module: Module, arguments: argparse.Namespace) -> tuple[str, Request]:
+    """The request that the common options and --in-place describe, after a heading for it."""
+    kernel, target = choose_kernel(module, arguments.kernel), choose_target(arguments.target)
+    dims = parse_dims(arguments.dims)
+    check_dims(dims, [kernel])
+    sizes = sizes_for(kernel, dims)
+    return heading(kernel, target.name, sizes, dims), request_for(kernel, target, sizes, arguments.in_place)
 
 
 def heading(kernel: Kernel, target: str | None, sizes: Mapping[str, int], given: Collection[str]) -> str:

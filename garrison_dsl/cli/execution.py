@@ -1,0 +1,74 @@
+"""The work of `garrison run`: the inputs, the call and the comparison."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from garrison_dsl.cli import options, tensor_files
+from garrison_dsl.cli.gpu import target_of_capability
+from garrison_dsl.cli.progress import progress
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.kernels import Kernel
+from garrison_dsl.ir.plan import Emitted
+from garrison_dsl.language import Module
+from garrison_dsl.reference import compare
+from garrison_dsl.spec import Spec
+from garrison_dsl.tensors import bind_arguments, random_inputs
+
+
+def execute(
+    module: Module, kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace
+) -> bool:
+    """Whether the output is within the error bound."""
+    emulated = target.name if target and arguments.emulate else None
+    device = torch.device("cpu") if emulated else _device_for(target)
+    if arguments.output is not None:
+        tensor_files.check_writable(arguments.output)
+    if arguments.inputs is None:
+        seed = arguments.seed or 0
+        inputs, origin = random_inputs(kernel, options.sizes_for(kernel, dims), seed), f"random, seed {seed}"
+    else:
+        inputs, origin = tensor_files.read_inputs(arguments.inputs, kernel, dims), arguments.inputs
+    inputs = {name: value if isinstance(value, int | float) else value.to(device) for name, value in inputs.items()}
+    bound = bind_arguments(kernel, (), inputs)
+    sizes = {name: bound.sizes[name] for name in kernel.sizes}
+    weights = frozenset() if arguments.in_place else options.weights_of(kernel, sizes)
+
+    progress(f"compiling and {'emulating' if emulated else 'running'} {kernel.name}")
+    prepared = Spec(module).kernel(kernel.name, emulate=emulated).prepare(**{name: inputs[name] for name in weights})
+    rest = {name: value for name, value in inputs.items() if name not in weights}
+    output, plan = prepared(**rest), prepared._plan(prepared._bind((), rest))
+    progress("computing the float64 reference")
+    comparison = compare(kernel, bound, output, plan.precision)
+
+    place = plan.request.target.name + ", emulated," * arguments.emulate
+    print(options.heading(kernel, place, sizes, dims if arguments.inputs is None else sizes))
+    print(f"  inputs: {origin}\n  path:   {_path(plan)}")
+    print("  result: " + str(comparison).replace(": relative", "\n  errors: relative").replace("\nthe", "\n  the"))
+    if arguments.output is not None:
+        tensor_files.write_output(arguments.output, kernel.output.tensor.name, output)
+        print(f"  output: {arguments.output}")
+    return comparison.ok
+
+
+def _device_for(target: Target | None) -> torch.device:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0)
+    present = [target_of_capability(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
+    for gpu, offered in enumerate(present):
+        if offered and target in (None, offered):
+            return torch.device("cuda", gpu)
+    if target is None or target.backend == "cpu":
+        return torch.device("cpu")
+    names = ", ".join(dict.fromkeys(each.name for each in present if each))
+    found = f"only {names}" if names else "none" if torch.version.cuda else "none, as it was built without CUDA"
+    message = f"--target {target.name} needs such a GPU, and torch finds {found}"
+    raise error(message, "add --emulate to run that target's source on the CPU, or leave out --target")
+
+
+def _path(plan: Emitted) -> str:
+    if plan.tuned:
+        return f"tuned, {plan.tiling}"
+    return "; ".join([plan.path, *(f"not {each.what}: {each.why}" for each in plan.rejections)])

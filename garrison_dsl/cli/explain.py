@@ -1,0 +1,24 @@
+"""Say which instruction and carriers a kernel gets, where each scale is applied, and why nothing faster fits."""
+
+from __future__ import annotations
+
+import argparse
+
+from garrison_dsl.cli import options
+from garrison_dsl.language import load_module
+from garrison_dsl.passes.explanation import explain
+from garrison_dsl.passes.pipeline import lower
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC", help="a .gq file")
+    options.add_common(parser)
+    options.add_in_place(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    heading, request = options.chosen_request(load_module(arguments.spec), arguments)
+    # The command's own heading also says which sizes are defaults.
+    _, _, rows = explain(lower(request)).partition("\n")
+    print(heading, rows, sep="\n")
+    return 0

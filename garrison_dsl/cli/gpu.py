@@ -1,0 +1,34 @@
+"""The default target. It comes from NVIDIA's driver, because importing torch takes seconds."""
+
+from __future__ import annotations
+
+import ctypes
+
+from garrison_dsl.hardware.targets import TARGETS, Target, target_named
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+
+
+def choose_target(name: str | None) -> Target:
+    return target_named(name) if name is not None else _first_gpu() or TARGETS["cpu"]
+
+
+def target_of_capability(major: int, minor: int) -> Target | None:
+    """Within a generation, a later chip runs the kernels of an earlier one."""
+    rows = [row for row in TARGETS.values() if major * 10 <= row.capability <= major * 10 + minor]
+    return rows[-1] if rows else None
+
+
+def _first_gpu() -> Target | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    )
+    return None if failed else target_of_capability(major.value, minor.value)

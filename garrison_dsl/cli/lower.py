@@ -1,0 +1,95 @@
+"""Print a kernel after one pass, or as generated code. With neither option, print every pass. Needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+
+from garrison_dsl.cli import options
+from garrison_dsl.cli.progress import progress
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.plan import Request
+from garrison_dsl.ir.program import Program
+from garrison_dsl.ir.text import show_format, show_kernel
+from garrison_dsl.language import Module, parse, read_source, resolve, show_tree
+from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.spec import choose_kernel
+from garrison_dsl.toolchain import build, frontend
+
+ALL_PASSES = ("parse", "resolve", *PASSES)
+_COMMENT_MARKS = {"tilelang": "#", "tir": "#", "source": "//", "ptx": "//", "sass": "//"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC", help="a .gq file")
+    options.add_common(parser)
+    options.add_in_place(parser)
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--after", metavar="PASS", choices=ALL_PASSES, help=f"one of {', '.join(ALL_PASSES)}")
+    view.add_argument(
+        "--emit",
+        choices=_COMMENT_MARKS,
+        help="each launch's TileLang program, its TIR before TileLang's passes, its CUDA or C, its PTX or its SASS",
+    )
+    parser.add_argument("--preparation", action="store_true", help="with --emit: the programs that pack the weights")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.preparation and not arguments.emit:
+        raise error("--preparation needs --emit", "add one, as in --emit source")
+    tree = parse(read_source(arguments.spec), arguments.spec)
+    if arguments.after == "parse":
+        print(show_tree(tree))
+        return 0
+    module = resolve(tree)
+    if arguments.after == "resolve":
+        print(_resolved(module, arguments.kernel))
+        return 0
+    heading, request = options.chosen_request(module, arguments)
+    if arguments.emit:
+        _print_programs(heading, request, arguments.emit, arguments.preparation)
+    elif arguments.after:
+        print(f"# {heading}", *PASSES[arguments.after].describe(lower_through(request, arguments.after)), sep="\n")
+    else:
+        print(f"# {heading}\n\n# after parse\n{show_tree(tree)}")
+        print(f"\n# after resolve\n{_resolved(module, request.kernel.name)}")
+        plan = request
+        for name, step in PASSES.items():
+            plan = step(plan)
+            print(f"\n# after {name}", *step.describe(plan), sep="\n")
+    return 0
+
+
+def _resolved(module: Module, name: str | None) -> str:
+    kernels = list(module.kernels.values()) if name is None else [choose_kernel(module, name)]
+    used = (tensor.format for kernel in kernels for tensor in kernel.tensors.values() if tensor.format.element is None)
+    return "\n".join([*dict.fromkeys(map(show_format, used)), *map(show_kernel, kernels)])
+
+
+def _print_programs(heading: str, request: Request, language: str, preparation: bool) -> None:
+    if language in ("ptx", "sass") and request.target.backend != "cuda":
+        message = f"the {request.target.name} target has no {language.upper()}"
+        raise error(message, "name a CUDA target, as in --target sm90, or use --emit source")
+    plan, mark = lower(request), _COMMENT_MARKS[language]
+    programs = plan.preparation if preparation else plan.programs
+    if not programs:
+        message = f"'{request.kernel.name}' packs nothing on the {plan.path} path"
+        raise error(message, "leave out --preparation; `garrison explain` says why that path is taken")
+    print(f"{mark} {heading}")
+    for program in programs:
+        if language != "tilelang":
+            progress(f"compiling {program.name}")
+        print(f"\n{mark} program {program.name}\n{_code(program, request.target, language).rstrip()}")
+
+
+def _code(program: Program, target: Target, language: str) -> str:
+    match language:
+        case "tir":
+            return frontend.prim_func(program).script()
+        case "source":
+            return build.source_of(program, target).text
+        case "ptx":
+            return build.assemble(program, target, "ptx").read_text()
+        case "sass":
+            return build.disassemble(program, target)
+    return program.text
