@@ -1,0 +1,33 @@
+# Each target first makes a virtual environment at the tested versions, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint wheel-check
+
+demo: $(VENV)/.installed
+	$(BIN)/garrison run examples/linear.gq
+
+test: $(VENV)/.development
+	$(BIN)/pytest -q -n $(JOBS)
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyrefly check --python-interpreter-path $(BIN)/python
+
+wheel-check: $(VENV)/.development
+	.ci/check-wheel $(abspath $(BIN))/python
+
+# torch goes first, or pip would pick the newest release for TileLang.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
