@@ -52,7 +52,9 @@ class Rates:
 RATES = Rates()
 
 
-def estimate(problem: Problem, tiling: Tiling, instruction: Instruction, target: Target, rates: Rates = RATES) -> Estimate:
+def estimate(
+    problem: Problem, tiling: Tiling, instruction: Instruction, target: Target, rates: Rates = RATES
+) -> Estimate:
     tiles, blocks = problem.tiles(tiling), tiling.blocks
     rounds, rest = (0, tiles) if problem.deals_runs and tiling.split_k > 1 else divmod(tiles, blocks)
     sharers = max(min(blocks, rest * tiling.split_k), 1)

@@ -82,7 +82,9 @@ def _integers(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
     recode = tuple(max(count - low, 0) % (1 << bits) for count in counts)
     if isinstance(carrier, IntType):
         fits = carrier.lowest <= low and high <= carrier.largest
-        return Decoder("integer", extraction, recode, _each(extraction, extraction.register), gap, -low) if fits else None
+        return (
+            Decoder("integer", extraction, recode, _each(extraction, extraction.register), gap, -low) if fits else None
+        )
     if carrier.bits == 8 or max(-low, high) > 2 << carrier.man:
         return None
     base = 1 << carrier.man
@@ -129,7 +131,10 @@ def _table(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
     extraction = plan_extraction(tuple(range(bits)), 4)
 
     def look_up(codes: Expr, upper: bool, byte: int) -> Expr:
-        table = [sum((entry >> 8 * byte & 255) << 8 * i for i, entry in enumerate(entries[first : first + 4])) for first in (0, 4, 8, 12)]
+        table = [
+            sum((entry >> 8 * byte & 255) << 8 * i for i, entry in enumerate(entries[first : first + 4]))
+            for first in (0, 4, 8, 12)
+        ]
 
         def four(selector: Expr) -> Expr:
             return word("shift_right", selector, 16) if upper else selector
@@ -167,7 +172,9 @@ def _cost(decoder: Decoder) -> int:
 
 def count_steps(registers: tuple[Expr, ...]) -> int:
     """A splat is free, because it folds into the instruction that uses it."""
-    return sum(bool(each.children) and not (isinstance(each, Call) and each.name == "splat") for each in walk(*registers))
+    return sum(
+        bool(each.children) and not (isinstance(each, Call) and each.name == "splat") for each in walk(*registers)
+    )
 
 
 def _check_every_code(decoder: Decoder, values: tuple[float, ...], carrier: Carrier) -> None:
@@ -175,7 +182,9 @@ def _check_every_code(decoder: Decoder, values: tuple[float, ...], carrier: Carr
     lanes, places = 32 // carrier.bits, decoder.extraction.places
     for first in range(0, len(values) + 48, 13):
         codes = [(first + slot + slot // 16) % len(values) for slot in range(THREAD_CODES)]
-        stored = sum((decoder.recode[c] >> i & 1) << place for c, bits in zip(codes, places) for i, place in enumerate(bits))
+        stored = sum(
+            (decoder.recode[c] >> i & 1) << place for c, bits in zip(codes, places) for i, place in enumerate(bits)
+        )
         words: dict[Expr, int] = {code_word(i): stored >> 32 * i & ALL_BITS for i in range(decoder.bits)}
         for slot, code in enumerate(codes):
             register = _run(subtract(decoder.registers[slot // lanes], decoder.bias, carrier), words)

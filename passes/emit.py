@@ -34,7 +34,9 @@ def run(plan: Scheduled) -> Emitted:
         emitter.temporary("stage_rows", plan.tuned.staging)
     zeroes_output = emitter.gemm() if plan.gemms else emitter.elementwise("encode_output", plan.epilogue)
     programs, scratch = tuple(emitter.programs), tuple(emitter.scratch)
-    return extend(plan, Emitted, preparation=packers(plan), programs=programs, scratch=scratch, zeroes_output=zeroes_output)
+    return extend(
+        plan, Emitted, preparation=packers(plan), programs=programs, scratch=scratch, zeroes_output=zeroes_output
+    )
 
 
 def verify(plan: Emitted) -> None:
@@ -103,7 +105,9 @@ class _Emitter:
             (cpu if plan.path == "cpu" else general).write_gemm(body, plan, output)
         self.programs.append(body.finish(Size(BLOCKS) if plan.tuned else block_count(plan), plan.tiling.threads))
         if encodes_later:
-            return self.elementwise("encode_output", replace(plan.epilogue, value=Slot(UNROUNDED, "", FLOAT32, output.axes)))
+            return self.elementwise(
+                "encode_output", replace(plan.epilogue, value=Slot(UNROUNDED, "", FLOAT32, output.axes))
+            )
         return fused is not None and needs_zeroes(body, fused)
 
     def _tuned_scratch(self, tuned: Tuned) -> None:

@@ -29,7 +29,11 @@ def explain(plan: Emitted) -> str:
     if plan.tuned:
         rows += _tuned(plan, plan.tuned)
     elif plan.gemms:
-        rows += [("instruction", "float32 multiply-add"), ("carriers", "row float32, column float32"), ("tiling", str(plan.tiling))]
+        rows += [
+            ("instruction", "float32 multiply-add"),
+            ("carriers", "row float32, column float32"),
+            ("tiling", str(plan.tiling)),
+        ]
         rows += [(f"not {each.what}", each.why) for each in plan.dropped]
     rows += [("scale", f"{show(scale)}: {place}") for scale, place in scale_places(plan)]
     if plan.gemms and needs_encoding(plan):
@@ -56,7 +60,10 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
     if plan.column_operands[0].group_index is not None:
         rows.append(("order", f"sorted by {show(plan.column_operands[0].group_index)}"))
     staged = "; staged first, as they are not stored as aligned runs of the carrier" * bool(tuned.staging)
-    rows += [("rows", _ROWS[tuned.matrices.kind] + staged), ("tiling", f"{plan.tiling}, on {plan.tiling.blocks} blocks")]
+    rows += [
+        ("rows", _ROWS[tuned.matrices.kind] + staged),
+        ("tiling", f"{plan.tiling}, on {plan.tiling.blocks} blocks"),
+    ]
     estimates = dict(plan.ranking)
     if plan.tiling in estimates:
         time = estimates[plan.tiling]

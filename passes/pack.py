@@ -30,7 +30,9 @@ def describe(plan: Packed) -> list[str]:
     lines = []
     for number, (recipe, packing) in enumerate(zip(plan.recipes, plan.packings)):
         bits = packing.blob_bytes * 8 / (BLOB_ROWS * BLOB_DEPTH)
-        lines.append(f"acc{number}: blobs of {BLOB_ROWS} x {BLOB_DEPTH} in {packing.blob_bytes} bytes, {bits:g} bits each")
+        lines.append(
+            f"acc{number}: blobs of {BLOB_ROWS} x {BLOB_DEPTH} in {packing.blob_bytes} bytes, {bits:g} bits each"
+        )
         lines.append(f"  (depth block, row block, matrix) -> blob: {packing.blobs}")
         lines.append(f"  (lane, code) -> row + {WARP_ROWS} * depth: {packing.elements}")
         lines.append(f"  words in a thread's loads: {', '.join(map(str, packing.pieces))}")

@@ -55,9 +55,13 @@ class RecipeBuilder:
     def _dense(self) -> Recipe:
         decoder, value = identity(self.carrier), self.operand.value
         copied = isinstance(value, Slot) and value.type == self.carrier
-        code = Code(value, self.carrier) if copied else Call(f"to_{self.carrier}", (_as_real(value),), "int32", 0xFFFF, 0)
+        code = (
+            Code(value, self.carrier) if copied else Call(f"to_{self.carrier}", (_as_real(value),), "int32", 0xFFFF, 0)
+        )
         kind = "stored in the carrier" if copied else "decoded when prepared"
-        return self._recipe(kind, code, decoder.extraction.places, decoder.registers, 1.0, self._overflows(value), not copied)
+        return self._recipe(
+            kind, code, decoder.extraction.places, decoder.registers, 1.0, self._overflows(value), not copied
+        )
 
     def _plain(self) -> Recipe:
         """Any expression at all: compute each element in float32, then round."""
@@ -75,20 +79,26 @@ class RecipeBuilder:
 
         registers = self._each(lambda number: _pack([element(number, lane) for lane in range(lanes)], self.carrier))
         places = tuple(tuple(range(slot * codes.bits, (slot + 1) * codes.bits)) for slot in range(THREAD_CODES))
-        return self._recipe("float32", codes.code, places, registers, self.unit, self._overflows(carried), self.carrier.bits == 16)
+        return self._recipe(
+            "float32", codes.code, places, registers, self.unit, self._overflows(carried), self.carrier.bits == 16
+        )
 
     def _short(self, form: Form, values: tuple[float, ...], decoder: Decoder) -> Recipe:
         carrier, joined = self.carrier, Joined(self.operand.codes).code
         code = joined if decoder.recode == tuple(range(len(values))) else Round(UINT8, _look_up(decoder.recode, joined))
         registers = self._each(lambda number: self._unbiased(form, decoder, number))
         # What the registers hold, as the packing kernel can compute it. A code that is no number never matches.
-        held = _look_up([rounded(carrier, math.ldexp(v, -decoder.gap)) if math.isfinite(v) else 0 for v in values], joined)
+        held = _look_up(
+            [rounded(carrier, math.ldexp(v, -decoder.gap)) if math.isfinite(v) else 0 for v in values], joined
+        )
         held = held if form.zero is None else op("-", held, form.zero)
         scale = product(*map(_as_real, form.scales)) if form.scales else Real(1.0)
         if carrier.bits == 8 or isinstance(carrier, IntType):
             multiplier = self.unit * 2.0**decoder.gap
             matches = self._matches(form, product(held, Real(multiplier), scale), 2.0**-20, 0.0)
-            return self._recipe(decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0)
+            return self._recipe(
+                decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0
+            )
 
         left_out = _left_out(decoder.gap, form, carrier)
         scales, held_scale, exact_scale = self._pairs(scale, decoder.gap - left_out, carrier)
@@ -142,7 +152,12 @@ class RecipeBuilder:
 
         elif window := _window(expr, lift, carrier):
             base, shift = window
-            code = op("clamp", (Code(lifted, carrier) - base) // (1 << shift), 0, min(255, (carrier.largest_code - base) >> shift))
+            code = op(
+                "clamp",
+                (Code(lifted, carrier) - base) // (1 << shift),
+                0,
+                min(255, (carrier.largest_code - base) >> shift),
+            )
             held = Bitcast(carrier, code * (1 << shift) + base)
 
             def pair(depth: int) -> Expr:
@@ -235,7 +250,9 @@ def _few_values(expr: Expr) -> list[float] | None:
 def _window(expr: Expr, lift: int, carrier: FloatType) -> tuple[int, int] | None:
     """A base and a shift such that the carrier's codes `base + (byte << shift)` cover a small float's values."""
     values = _few_values(expr)
-    if not values or any(isinstance(each, Slot) and isinstance(each.type, IntType) and each.type.signed for each in walk(expr)):
+    if not values or any(
+        isinstance(each, Slot) and isinstance(each.type, IntType) and each.type.signed for each in walk(expr)
+    ):
         return None
     mantissa = max(_odd_part(value).bit_length() - 1 for value in values)
     if mantissa > min(3, carrier.man) or math.log2(values[-1] / values[0]) > 256 >> mantissa:

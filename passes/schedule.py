@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from dataclasses import replace
+from functools import lru_cache
 
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.targets import KIB, Target
 from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.hardware.targets import KIB, Target
 from garrison_dsl.ir.expr import Expr, constant, op
 from garrison_dsl.ir.kernels import Pin
 from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
@@ -45,7 +45,9 @@ def for_sizes(plan: Scheduled, sizes: Mapping[str, int]) -> Scheduled:
     if plan.tuned is None:
         return plan
     pin, problem = _pins(plan).get("split_k"), problem_of(plan, plan.tuned)
-    ranking = _rank(problem, plan.candidates, (pin.value,) if pin else SPLITS, plan.tuned.instructions, plan.request.target)
+    ranking = _rank(
+        problem, plan.candidates, (pin.value,) if pin else SPLITS, plan.tuned.instructions, plan.request.target
+    )
     return replace(plan, tiling=ranking[0][0], ranking=ranking)
 
 
@@ -142,7 +144,9 @@ def _candidates(plan: Packed, tuned: Tuned) -> Iterator[Tiling]:
     all_reps = (2,) if tuned.transposed else (1, 2)
     for instruction, block_m, groups, reps in itertools.product(tuned.instructions, BLOCK_MS, (1, 2, 4), all_reps):
         for resident in (1, 2, 3, 4):
-            tiling = Tiling(block_m, BLOB_ROWS * groups * reps, BLOB_DEPTH, 128 * groups, 2, 32, instruction.family, resident)
+            tiling = Tiling(
+                block_m, BLOB_ROWS * groups * reps, BLOB_DEPTH, 128 * groups, 2, 32, instruction.family, resident
+            )
             # Registers move between whole warpgroups only.
             cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(target, tiling)
             tiling = replace(tiling, producers=128) if busy or cramped else tiling
@@ -169,7 +173,11 @@ def _meet_pins(
     where = f"'{plan.request.kernel.name}' on {plan.request.target.name}"
     if not fit:
         why = dropped[0][1]
-        raise error(f"no tiling of {where} fits: {why}", "change or remove the pin", pins["stages"].span if "stages" in pins else None)
+        raise error(
+            f"no tiling of {where} fits: {why}",
+            "change or remove the pin",
+            pins["stages"].span if "stages" in pins else None,
+        )
     for name, pin in pins.items():
         if name in ("stages", "split_k"):
             steps = constant(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH))
@@ -212,4 +220,8 @@ def _general(plan: Packed, pins: dict[str, Pin]) -> tuple[Tiling, tuple[Rejectio
     if not plan.request.prepared:
         return GENERAL_TILING, (Rejection(f"the pinned {tiling}", f"the general kernel needs {broken}"),)
     message = f"the pins cannot be met: '{plan.request.kernel.name}' takes the general kernel, which needs {broken}"
-    raise error(message, "change or remove the pins; `garrison explain` says why that kernel is used", next(iter(pins.values())).span)
+    raise error(
+        message,
+        "change or remove the pins; `garrison explain` says why that kernel is used",
+        next(iter(pins.values())).span,
+    )

@@ -34,7 +34,7 @@ class _Choice:
 
 
 def run(plan: Factored) -> Selected:
-    if not plan.gemms or plan.request.target.backend == "cpu":
+    if not plan.gemms or plan.request.target.backend != "cuda":
         return extend(plan, Selected, tuned=None, rejections=())
     rejections: list[Rejection] = []
     try:
@@ -87,7 +87,9 @@ def _tuned(plan: Factored, rejections: list[Rejection]) -> Tuned:
     choice = _narrow(plan, rejections) or _wide(plan)
     chosen = choice.instruction
     carriers = chosen.column_carrier, chosen.row_carrier
-    alike = tuple(each for each in plan.request.target.instructions if (each.column_carrier, each.row_carrier) == carriers)
+    alike = tuple(
+        each for each in plan.request.target.instructions if (each.column_carrier, each.row_carrier) == carriers
+    )
     source, staging = row_source(plan, matrices, chosen.row_carrier, choice.row_value, choice.row_scales)
     transposed = plan.column_operands[0].along == plan.column
     units = choice.column_units or (1.0,) * len(plan.gemms)
@@ -99,7 +101,9 @@ def _check_operands(plan: Factored) -> None:
     request, first = plan.request, plan.column_operands[0]
     needed = {name for operand in plan.column_operands for name in _weights(plan, operand)}
     if computed := needed - {argument.name for argument in request.kernel.arguments}:
-        raise Unfit(f"the column operand reads '{min(computed)}', which is computed on each call and so cannot be packed")
+        raise Unfit(
+            f"the column operand reads '{min(computed)}', which is computed on each call and so cannot be packed"
+        )
     if missing := sorted(needed - request.prepared):
         call = ", ".join(f"{name}={name}" for name in missing)
         raise Unfit(f"'{missing[0]}' is not prepared, so it is read in place; call kernel.prepare({call})")
@@ -146,7 +150,9 @@ def _narrow(plan: Factored, rejections: list[Rejection]) -> _Choice | None:
                 promotion = run or (None if exact else BLOB_DEPTH)
                 return _Choice(instruction, value, row_unit, row.form.scales, tuple(filter(None, units)), promotion)
         carriers = ", ".join(dict.fromkeys(str(each.column_carrier) for each in offered))
-        raise Unfit(f"the two cores are not both exact in one of {plan.request.target.name}'s 8-bit carriers ({carriers})")
+        raise Unfit(
+            f"the two cores are not both exact in one of {plan.request.target.name}'s 8-bit carriers ({carriers})"
+        )
     except Unfit as unfit:
         rejections.append(Rejection("an 8-bit instruction", str(unfit)))
         return None

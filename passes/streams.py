@@ -31,7 +31,9 @@ class Streams:
             return Bitcast(element, self.code(Code(expr, element), bits, depth, which))
         if isinstance(expr, Slot):  # a codebook: it stays where it is, and is looked up by the code
             inner = (each if each.indices <= self._fixed else self.value(each, depth, which) for each in expr.children)
-            return substitute(expr.with_children(tuple(inner)), {self.coordinates.row: self.coordinates.thread_row(which)})
+            return substitute(
+                expr.with_children(tuple(inner)), {self.coordinates.row: self.coordinates.thread_row(which)}
+            )
         return expr.with_children(tuple(self.value(child, depth, which) for child in expr.children))
 
     def code(self, code: Expr, bits: int, depth: int, which: int) -> Expr:

@@ -271,7 +271,9 @@ class Body(Writer):
         low, high = self.variable("low", 0), self.variable("high", length)
         with self.block(f"while {low} < {high}"):
             middle = self.let("middle", f"{low} + (({high} - {low}) >> 1)")
-            with self.block(f"if {self.condition(op('<=', Slot(offsets.name, '', element, (middle,)), segment.position))}"):
+            with self.block(
+                f"if {self.condition(op('<=', Slot(offsets.name, '', element, (middle,)), segment.position))}"
+            ):
                 self.assign(low, middle + 1)
             with self.block("else"):
                 self.assign(high, middle)

@@ -39,19 +39,37 @@ def write_gemm(body: Body, plan: Scheduled, output: Elementwise) -> None:
 def _panel(body: Body, tile: Tile, gemm: Gemm, first: Expr, depth: int, rows: str, columns: str, total: str) -> None:
     tiling = tile.plan.tiling
     with body.loop("row", tile.rows) as row:
-        _decode(body, gemm.row_operand, gemm.axis, lambda k: tile.row_value(gemm, row, first + k), depth, rows, row * tiling.block_k)
+        _decode(
+            body,
+            gemm.row_operand,
+            gemm.axis,
+            lambda k: tile.row_value(gemm, row, first + k),
+            depth,
+            rows,
+            row * tiling.block_k,
+        )
     remaining = op("min", tile.plan.column.extent - tile.first_column, tiling.block_n)
     with body.loop("group", op("cdiv", remaining, PANEL_COLUMNS)) as group:
         with body.loop("j", PANEL_COLUMNS) as j:
             column = tile.column(body, group * PANEL_COLUMNS + j)
-            _decode(body, gemm.column_operand, gemm.axis, lambda k: tile.column_value(gemm, column, first + k), depth, columns, j * tiling.block_k)
+            _decode(
+                body,
+                gemm.column_operand,
+                gemm.axis,
+                lambda k: tile.column_value(gemm, column, first + k),
+                depth,
+                columns,
+                j * tiling.block_k,
+            )
         full = body.let("full", tile.rows // PANEL_ROWS)
         for height, count, start in ((PANEL_ROWS, full, Int(0)), (1, tile.rows % PANEL_ROWS, full * PANEL_ROWS)):
             with body.loop("band", count) as band:
                 _multiply(body, tile, start + band * height, height, group * PANEL_COLUMNS, depth, rows, columns, total)
 
 
-def _decode(body: Body, operand: Expr, axis: Axis, value: Callable[[Expr], Expr], depth: int, panel: str, start: Expr) -> None:
+def _decode(
+    body: Body, operand: Expr, axis: Axis, value: Callable[[Expr], Expr], depth: int, panel: str, start: Expr
+) -> None:
     """Scales are computed once for a run, and a step takes whole bytes of codes, so that the loop vectorizes."""
     slots = [each for each in walk(operand) if isinstance(each, Slot)]
     grains = [grain(slot, axis) for slot in slots]
@@ -68,7 +86,9 @@ def _decode(body: Body, operand: Expr, axis: Axis, value: Callable[[Expr], Expr]
             body.assign(body.at(panel, start + depth // run * run + step), value(depth // run * run + step), "float32")
 
 
-def _multiply(body: Body, tile: Tile, row: Expr, height: int, offset: Expr, depth: int, rows: str, columns: str, total: str) -> None:
+def _multiply(
+    body: Body, tile: Tile, row: Expr, height: int, offset: Expr, depth: int, rows: str, columns: str, total: str
+) -> None:
     tiling = tile.plan.tiling
     pairs = [(i, j) for i in range(height) for j in range(PANEL_COLUMNS)]
     sums = {pair: body.array("lanes", LANES, "float32") for pair in pairs}
@@ -77,7 +97,9 @@ def _multiply(body: Body, tile: Tile, row: Expr, height: int, offset: Expr, dept
     with body.loop("k", -(-depth // LANES)) as k:
         for (i, j), lanes in sums.items():
             a = body.address(rows, (row + i) * tiling.block_k + k * LANES, "r")
-            body.do("multiply_lanes", body.address(lanes), a, body.address(columns, j * tiling.block_k + k * LANES, "r"))
+            body.do(
+                "multiply_lanes", body.address(lanes), a, body.address(columns, j * tiling.block_k + k * LANES, "r")
+            )
     for (i, j), lanes in sums.items():
         across = body.call("add_lanes", body.address(lanes, access="r"), dtype="float32")
         body.line(f"{body.at(total, (row + i) * tiling.block_n + offset + j)} += {across}")

@@ -38,7 +38,9 @@ def elementwise_steps(name: str, step: Elementwise, target: Target, tensors: Map
     programs, scratch = [], []
     for number, reduction in enumerate(encoding.wide):
         slot_bytes = 16 if reduction.kind == "mean" else 4
-        scratch.append(Scratch(_table(encoding, reduction), encoding.slot_number(reduction.field)[1] * slot_bytes, True))
+        scratch.append(
+            Scratch(_table(encoding, reduction), encoding.slot_number(reduction.field)[1] * slot_bytes, True)
+        )
         programs.append(_program(Body(f"{name}_reduce{number}", target, tensors), encoding, reduction))
     body = Body(name, target, tensors)
     programs.append(_program(body, encoding, None))
@@ -63,7 +65,9 @@ def each_item(body: Body, count: Expr, per_block: int) -> Iterator[Expr]:
             yield block * per_block + item
     else:
         body.line("thread = T.get_thread_binding()")
-        yield op("min", block * per_block + Var("thread", THREADS - 1) // (THREADS // per_block), op("max", count - 1, 0))
+        yield op(
+            "min", block * per_block + Var("thread", THREADS - 1) // (THREADS // per_block), op("max", count - 1, 0)
+        )
 
 
 def team_size(run: Expr) -> int:
@@ -85,13 +89,19 @@ def _program(body: Body, encoding: Encoding, reduction: Reduce | None) -> Progra
         subscripts = split_index(row, [axis.extent for axis in rows])
         places: dict[Expr, Expr] = dict(zip(rows, subscripts))
         lane = Int(0) if on_cpu else Var("thread", THREADS - 1) % lanes
-        team = Team(body, encoding, places, number, lane, lanes, lambda at: substitute(step.value, {**places, last: at}))
+        team = Team(
+            body, encoding, places, number, lane, lanes, lambda at: substitute(step.value, {**places, last: at})
+        )
         if reduction is None:
             team.encode()
         else:
-            unrepeated = Int(1) if on_cpu else op("<", Var("block") * per_block + Var("thread", THREADS - 1) // lanes, count)
+            unrepeated = (
+                Int(1) if on_cpu else op("<", Var("block") * per_block + Var("thread", THREADS - 1) // lanes, count)
+            )
             team.contribute(reduction, unrepeated)
-    return body.finish(simplify(op("cdiv", body.derived.get("$runs", count), per_block)), THREADS, fuses_multiply_add=False)
+    return body.finish(
+        simplify(op("cdiv", body.derived.get("$runs", count), per_block)), THREADS, fuses_multiply_add=False
+    )
 
 
 def _table(encoding: Encoding, reduction: Reduce) -> str:
@@ -102,7 +112,14 @@ class Team:
     """`lanes` threads on run `number` of one row. A thread that has nothing left repeats the last chunk."""
 
     def __init__(
-        self, body: Body, encoding: Encoding, places: Mapping[Expr, Expr], number: Expr, lane: Expr, lanes: int, source: Source
+        self,
+        body: Body,
+        encoding: Encoding,
+        places: Mapping[Expr, Expr],
+        number: Expr,
+        lane: Expr,
+        lanes: int,
+        source: Source,
     ) -> None:
         self.body, self.encoding, self.places, self.source = body, encoding, places, source
         self.number, self.lane, self.lanes = number, lane, lanes
@@ -119,7 +136,11 @@ class Team:
             ]
             self.body.share(*(value for field in fields for _, value in field))
             for field in fields:
-                store_values(self.body, [(slot, value) for slot, value in field if isinstance(slot, Slot)], encoding.step.overflows)
+                store_values(
+                    self.body,
+                    [(slot, value) for slot, value in field if isinstance(slot, Slot)],
+                    encoding.step.overflows,
+                )
 
     def contribute(self, reduction: Reduce, unrepeated: Expr) -> None:
         """Add this run's elements to a wide reduction's table."""
@@ -185,8 +206,15 @@ class Team:
         known = {**self.places, **self.reduced, self.last: position}
         known[Encoded()] = value if plain or not value.integer else op("*", value, 1.0)
         for reduction in self.encoding.wide:
-            key, number = _table(self.encoding, reduction), substitute(self.encoding.slot_number(reduction.field)[0], known)
-            total = real("mean", Pointer(key), number) if reduction.kind == "mean" else real("unrank", load(key, 32, number))
+            key, number = (
+                _table(self.encoding, reduction),
+                substitute(self.encoding.slot_number(reduction.field)[0], known),
+            )
+            total = (
+                real("mean", Pointer(key), number)
+                if reduction.kind == "mean"
+                else real("unrank", load(key, 32, number))
+            )
             known[reduction] = _restored(reduction, total)
         return simplify(substitute(expr, known))
 

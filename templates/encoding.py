@@ -41,7 +41,12 @@ class Encoding:
                 value = rounded = op("clamp", rounded, 0, storage.sized(field.bound) - 1)
             values[field.name], known[FieldValue(field.name, field.type)] = value, rounded
         slots = {
-            name: Slot(tensor.name, name, path.field.type, (*leading, *(simplify(substitute(s, known)) for s in path.subscripts)))
+            name: Slot(
+                tensor.name,
+                name,
+                path.field.type,
+                (*leading, *(simplify(substitute(s, known)) for s in path.subscripts)),
+            )
             for name, path in format.paths.items()
         }
         reductions = [each for each in walk(*values.values()) if isinstance(each, Reduce)]

@@ -43,7 +43,10 @@ class Tile:
 
     def store(self, body: Body, output: Elementwise, row: Expr, offset: Expr, totals: Sequence[Expr]) -> None:
         with body.when(op("<", row, self.rows) * op("<", self.first_column + offset, self.plan.column.extent)):
-            places = {**_row_places(self.plan, body.let("row", self.first_row + row)), self.plan.column: self.column(body, offset)}
+            places = {
+                **_row_places(self.plan, body.let("row", self.first_row + row)),
+                self.plan.column: self.column(body, offset),
+            }
             value = substitute(output.value, {**places, **{Accumulator(n): total for n, total in enumerate(totals)}})
             store_elements(body, output, [([places[axis] for axis in output.axes], value)])
 

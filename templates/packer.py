@@ -27,8 +27,12 @@ def write_packer(body: Body, recipe: Recipe, packing: Packing) -> Program:
     def places(row: Expr, depth: Expr) -> dict[Axis, Expr]:
         # Padding repeats the last row or step: it meets zeros or is dropped, and only has to be finite.
         found = dict(zip(coordinates.matrix, split_index(matrix, [axis.extent for axis in coordinates.matrix])))
-        found[coordinates.row] = body.let("row", op("min", row_block * BLOB_ROWS + warp * WARP_ROWS + row, coordinates.row.extent - 1))
-        found[coordinates.depth] = body.let("depth", op("min", depth_block * BLOB_DEPTH + depth, coordinates.depth.extent - 1))
+        found[coordinates.row] = body.let(
+            "row", op("min", row_block * BLOB_ROWS + warp * WARP_ROWS + row, coordinates.row.extent - 1)
+        )
+        found[coordinates.depth] = body.let(
+            "depth", op("min", depth_block * BLOB_DEPTH + depth, coordinates.depth.extent - 1)
+        )
         return found
 
     codes = body.array("codes", THREAD_CODES, "int32")
@@ -40,7 +44,9 @@ def write_packer(body: Body, recipe: Recipe, packing: Packing) -> Program:
         body.assign(body.at(codes, slot), code)
         body.do("or8", body.pointer(FAULTS, written=True), 0, faults)
     for index in range(recipe.bits):
-        body.do("store32", tensor, (start + packing.word_offset(half, warp, lane, index)) // 4, _word(recipe, codes, index))
+        body.do(
+            "store32", tensor, (start + packing.word_offset(half, warp, lane, index)) // 4, _word(recipe, codes, index)
+        )
     for number, stream in enumerate(recipe.streams):
         writes = op("==", half, 0) * op("==", lane % (32 if stream.shared else 4), 0)
         with body.when(writes), body.loop("entry", 2 * BLOB_DEPTH // stream.grain) as entry:
@@ -59,5 +65,7 @@ def _word(recipe: Recipe, codes: str, index: int) -> Expr:
             spans = [list(span) for _, span in groupby(enumerate(run), key=lambda item: item[1][0] - item[0])]
             for span in spans:
                 bit, place = span[0][1]
-                result = word("deposit", result, bit_field(Register(f"{codes}[{slot}]", "int32"), bit, len(span)), place)
+                result = word(
+                    "deposit", result, bit_field(Register(f"{codes}[{slot}]", "int32"), bit, len(span)), place
+                )
     return result

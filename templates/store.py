@@ -48,12 +48,16 @@ def _store_together(body: Body, places: list[Location], codes: list[Expr]) -> bo
     alignment = Linear.of(places[0].byte()).divisor
     width = next(width for width in (32, 16, 8) if total % width == 0 and alignment % (width // 8) == 0)
     for start in range(0, total, width):
-        parts = sorted((each for each in zip(offsets, codes) if start - bits < each[0] < start + width), key=lambda each: each[0])
+        parts = sorted(
+            (each for each in zip(offsets, codes) if start - bits < each[0] < start + width), key=lambda each: each[0]
+        )
         value: Expr = Int(0)
         for offset, code in parts:
             value = word("deposit", value, code // (1 << max(start - offset, 0)), max(offset - start, 0))
         match [code for _, code in parts]:
-            case [Call("to_float16" | "to_bfloat16" as name, (low,)), Call(_, (high,))] if body.target.backend == "cuda":
+            case [Call("to_float16" | "to_bfloat16" as name, (low,)), Call(_, (high,))] if (
+                body.target.backend == "cuda"
+            ):
                 value = word(name.replace("to_", "pair_"), low, high)
         index = (places[0].byte() + start // 8) // (width // 8)
         body.do(f"store{width}", body.pointer(places[0].key, written=True), index, value)

@@ -85,13 +85,18 @@ class Writer:
         prelude = "\n".join(self.prelude)
         head = ["from functools import partial", "", f"import tilelang{'.cpu' * on_cpu}.language as T", ""]
         head += [f'PRELUDE = r"""\n{prelude}\n"""']
-        head += [f'gq_{name} = partial(T.call_extern, "{dtype}", "gq_{name}")' for name, dtype in sorted(self.functions.items())]
+        head += [
+            f'gq_{name} = partial(T.call_extern, "{dtype}", "gq_{name}")'
+            for name, dtype in sorted(self.functions.items())
+        ]
         head += [f'{name} = T.dynamic("{name}")' for name in dynamic]
         head += ["", "", "@T.prim_func", f"def {self.name}(", *(f"    {each}," for each in declared), "):"]
         kernel = "T.Kernel(1)" if on_cpu else f"T.Kernel({grid}, threads={threads}, prelude=PRELUDE) as block"
         text = "\n".join([*head, f"    with {kernel}:", *self._lines, ""])
         parameters, derived = tuple(self.parameters.values()), tuple(self.derived.items())
-        return Program(self.name, text, parameters, blocks, threads, self.tensor_map, fuses_multiply_add, derived, prelude)
+        return Program(
+            self.name, text, parameters, blocks, threads, self.tensor_map, fuses_multiply_add, derived, prelude
+        )
 
     def _declare(self, parameter: Parameter, dynamic: dict[str, None]) -> str:
         shape, dtype = self._declaration(parameter.key)

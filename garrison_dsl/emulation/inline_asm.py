@@ -105,8 +105,8 @@ def _step(text: str, arch: int) -> str:
 
 
 def _argument(operand: str) -> str:
-    """An address loses its brackets, and a vector becomes a list of pointers."""
-    bare = _registers(re.sub(r"\b0[fF]([0-9a-fA-F]{8})\b", r"0x\1u", operand.strip("[]")))
+    """An address loses its brackets, a vector becomes a list of pointers, and `d|p` becomes two arguments."""
+    bare = _registers(re.sub(r"\b0[fF]([0-9a-fA-F]{8})\b", r"0x\1u", operand.strip("[]").replace("|", ", ")))
     return re.sub("{.*}", lambda vector: vector[0].replace("ptx_", "&ptx_"), bare)
 
 

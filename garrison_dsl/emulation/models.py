@@ -66,6 +66,7 @@ MODELS = (
     Model(r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16", "movmatrix"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124]){_SHARED}\.b16", "ldmatrix", r"\1, false"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124])\.trans{_SHARED}\.b16", "ldmatrix", r"\1, true"),
+    Model(r"elect\.sync", "elect", "", _FROM_900),
     Model(r"bar\.sync", "bar_sync"),
     Model(r"bar\.red\.or\.pred", "bar_red", "false"),
     Model(r"bar\.red\.and\.pred", "bar_red", "true"),

@@ -14,7 +14,7 @@ KIB = 1024
 @dataclass(frozen=True)
 class Target:
     name: str
-    backend: Literal["cpu", "cuda"]
+    backend: Literal["cpu", "cuda", "metal"]
     capability: int = 0  # 90 for SM90
     arch: str = ""  # as nvcc spells it
     instructions: tuple[Instruction, ...] = field(default=(), repr=False)
@@ -75,6 +75,7 @@ _ROWS = (
         clocks_per_us=2400,
         dram_bytes_per_us=1.6e6,
     ),
+    Target("metal", "metal", shared_bytes=32 * KIB, threads=1024),
 )
 TARGETS = {row.name: row for row in _ROWS}
 

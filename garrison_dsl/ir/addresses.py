@@ -71,7 +71,9 @@ def locate(tensor: Tensor, slot: Slot) -> Location:
         return Location(key, bits, simplify(bit), flat_index([*outer, Int(0)], shape), Int(1), 1)
     word_bytes = top.word.bits // 8
     if bits == top.word.bits or not top.subscripts:
-        return Location(key, bits, Int(0), flat_index(outer + [Int(0)] * (len(shape) - len(outer)), shape), Int(1), word_bytes)
+        return Location(
+            key, bits, Int(0), flat_index(outer + [Int(0)] * (len(shape) - len(outer)), shape), Int(1), word_bytes
+        )
     along = tensor.leading + top.along
     first = flat_index([*outer[:along], Int(0), *outer[along + 1 :]], shape)
     return Location(key, bits, simplify(outer[along] * bits), first, simplify(product(*shape[along + 1 :])), word_bytes)

@@ -36,6 +36,9 @@ class Request:
     groups_in_order: bool = False  # a stored group index is sorted already
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
 
+    def __hash__(self) -> int:
+        return hash((self.kernel, self.target, frozenset(self.sizes.items()), self.prepared, self.trust))
+
 
 @dataclass(frozen=True)
 class Rejection:
@@ -173,7 +176,8 @@ class Selected(Factored):
     def path(self) -> str:
         if not self.gemms:
             return "elementwise"
-        return "tuned" if self.tuned else "cpu" if self.request.target.backend == "cpu" else "general"
+        backend = self.request.target.backend
+        return "tuned" if self.tuned else "general" if backend == "cuda" else backend
 
 
 @dataclass(frozen=True)

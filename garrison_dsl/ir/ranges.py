@@ -55,7 +55,9 @@ def _of_operation(name: str, args: tuple[Expr, ...]) -> Interval:
         case "abs":
             return max(low, -high, 0), max(high, -low)
         case "clamp" | "relu":
-            return INTEGER_OPS[name](*(each[0] for each in operands)), INTEGER_OPS[name](*(each[1] for each in operands))
+            return INTEGER_OPS[name](*(each[0] for each in operands)), INTEGER_OPS[name](
+                *(each[1] for each in operands)
+            )
         case "neg":
             return -high, -low
         case "//" | "cdiv":

@@ -35,7 +35,9 @@ class Counters:
             found = self._by_stream.get(stream)
             return self._by_stream.setdefault(stream, self._zeros(LENGTH)) if found is None else found
         with self._lock:
-            return self._by_capture.setdefault((stream, _capture_id(stream)), self._reserve[len(self._by_capture) % CAPTURES])
+            return self._by_capture.setdefault(
+                (stream, _capture_id(stream)), self._reserve[len(self._by_capture) % CAPTURES]
+            )
 
     def _zeros(self, length: int) -> torch.Tensor:
         return torch.zeros(length, dtype=torch.int32, device=self._device)

@@ -49,8 +49,12 @@ def _plan(machine: Machine, format: formats.Format, source: FloatType, static: t
     names, indices = (tuple(f"{stem}{axis}" for axis in range(len(static))) for stem in "Di")
     shape, sizes = tuple(map(Size, names)), {name: size for name, size in zip(names, static) if size is not None}
     argument = kernels.Tensor("x", formats.Format.plain(source, len(shape)), shape)
-    output = kernels.Definition(kernels.Tensor("y", format, shape), indices, Read("x", tuple(map(Index, indices)), False))
-    return lower(Request(kernels.Kernel("quantize", (argument,), (), output, names, tuple(sizes)), machine.target, sizes))
+    output = kernels.Definition(
+        kernels.Tensor("y", format, shape), indices, Read("x", tuple(map(Index, indices)), False)
+    )
+    return lower(
+        Request(kernels.Kernel("quantize", (argument,), (), output, names, tuple(sizes)), machine.target, sizes)
+    )
 
 
 def _static_axes(format: formats.Format, rank: int) -> set[int]:

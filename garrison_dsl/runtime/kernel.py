@@ -12,12 +12,11 @@ from garrison_dsl import reference
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
-from garrison_dsl.ir.plan import Emitted, Request, Scheduled
+from garrison_dsl.ir.plan import Emitted, Request
 from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.language import check_kernel_at
-from garrison_dsl.passes import schedule
 from garrison_dsl.passes.explanation import explain
-from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.formats import Format
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
@@ -66,7 +65,6 @@ class PreparedKernel:
         self._open = tuple(argument.name for argument in ir.arguments if argument.name not in given)
         self._calls: dict[tuple[Any, ...], tuple[Call, Values]] = {}
         self._packs: dict[tuple[Any, ...], Packs] = {}
-        self._plans: dict[tuple[Any, ...], tuple[Scheduled, dict[Tiling, Emitted]]] = {}
         self._shared = {name: value for name, value in given.items() if isinstance(value, PreparedTensor)}
         bound = bind_some(ir, {**given, **{name: value._stand_in for name, value in self._shared.items()}})
         self._names, self._sizes, self._numbers = frozenset(given), bound.sizes, _numbers(bound)
@@ -139,7 +137,7 @@ class PreparedKernel:
         check_kernel_at(self._ir, {**request.sizes, **dict.fromkeys(request.expected_sizes, 0)})
         packs = self._packs_for(machine, request)
         if packs.sources:
-            read = {each.key for program in lower(packs.request).programs for each in program.parameters}
+            read = {each.key for program in plans.emitted(packs.request).programs for each in program.parameters}
             lost = {key for key in read if key.partition(".")[0] in self._names} - self._values.keys()
             if lost:
                 message = f"'{self._ir.name}' reads {min(lost)} in place, but the prepared tensor no longer holds it"
@@ -151,18 +149,10 @@ class PreparedKernel:
     def _plan(self, bound: Bound, tiling: Tiling | None = None) -> Emitted:
         machine = machine_for(bound.device, self._emulated)
         request = self._request(machine, bound.sizes)
-        numbers = self._numbers | _numbers(bound)
-        key = machine, numbers, *request.sizes.values()
-        if key not in self._plans:
-            packed = self._packs_for(machine, request).request
-            self._plans[key] = lower_through(replace(packed, numbers=numbers, expected_sizes=request.expected_sizes), "schedule"), {}
-        plan, emitted = self._plans[key]
-        plan = schedule.for_sizes(plan, request.expected_sizes)
-        tiling = tiling or plan.tiling
-        compiled = replace(tiling, split_k=1, blocks=0)
-        if compiled not in emitted:
-            emitted[compiled] = PASSES["emit"](replace(plan, tiling=compiled))
-        return replace(emitted[compiled], request=plan.request, tiling=tiling, ranking=plan.ranking)
+        packed = self._packs_for(machine, request).request
+        return plans.emitted(
+            replace(packed, numbers=self._numbers | _numbers(bound), expected_sizes=request.expected_sizes), tiling
+        )
 
     def _call_for(self, bound: Bound, tiling: Tiling | None = None) -> tuple[Call, Values]:
         machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling)

@@ -49,10 +49,14 @@ class Step:
         if max(known.values()) > _MOST_INDEX:
             raise error(f"a call is limited to {_MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
         self._function = machine.load(program) if blocks else None
-        self._arguments = [known.get(each.key) if each.dtype == "int32" else None for each in program.parameters] + [blocks]
+        self._arguments = [known.get(each.key) if each.dtype == "int32" else None for each in program.parameters] + [
+            blocks
+        ]
         self._open = [(index, each.key) for index, each in enumerate(program.parameters) if each.dtype == "tensor"]
         kinds = {"int64": int, "float32": float}
-        self._numbers = [(i, each.key, kinds[each.dtype]) for i, each in enumerate(program.parameters) if each.dtype in kinds]
+        self._numbers = [
+            (i, each.key, kinds[each.dtype]) for i, each in enumerate(program.parameters) if each.dtype in kinds
+        ]
 
     def __call__(self, values: Values) -> None:
         if self._function:
@@ -91,7 +95,9 @@ class Call:
         device, fields = self.device, {}
         values.update(self._unused)
         for name, key, shape, dtype in self._outputs:
-            tensor = _zeros(shape, dtype, device) if self._zeroes_output else torch.empty(shape, dtype=dtype, device=device)
+            tensor = (
+                _zeros(shape, dtype, device) if self._zeroes_output else torch.empty(shape, dtype=dtype, device=device)
+            )
             values[key] = fields[name] = tensor
         for key, words, allocate in self._scratch:
             values[key] = allocate(words, dtype=torch.int32, device=device)

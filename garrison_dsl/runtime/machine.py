@@ -42,11 +42,15 @@ def _target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return TARGETS["cpu"]
     if device.type != "cuda" or torch.version.hip:
-        raise error(f"Garrison has no target for the device {device}", "move the tensors to the CPU or to an NVIDIA GPU")
+        raise error(
+            f"Garrison has no target for the device {device}", "move the tensors to the CPU or to an NVIDIA GPU"
+        )
     properties = torch.cuda.get_device_properties(device)
     capability = properties.major * 10 + properties.minor
     # Within a generation, a later chip runs the kernels of an earlier one once they are assembled for it.
-    rows = [row for row in TARGETS.values() if row.capability // 10 == properties.major and row.capability <= capability]
+    rows = [
+        row for row in TARGETS.values() if row.capability // 10 == properties.major and row.capability <= capability
+    ]
     if not rows:
         message = f"{properties.name} is SM{capability}, and Garrison's targets are {', '.join(TARGETS)}"
         raise error(message, "move the tensors to the CPU or to a supported GPU")

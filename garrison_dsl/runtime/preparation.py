@@ -15,7 +15,7 @@ from garrison_dsl.ir.lowered import Slot, field_key
 from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
 from garrison_dsl.ir.plan import ORDER, Packed, Request
 from garrison_dsl.passes import emit
-from garrison_dsl.passes.pipeline import lower_through
+from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.counters import counters_for
 from garrison_dsl.runtime.launch import Step, Values
 from garrison_dsl.runtime.machine import Machine
@@ -55,7 +55,7 @@ class PreparedTensor:
 
 
 def pack(machine: Machine, request: Request, values: Values) -> Packs:
-    plan: Packed = lower_through(request, "pack")
+    plan = plans.packed(request)
     if plan.tuned is None:
         if plan.path == "general":
             _warn(request, f"takes the slow general kernel: {plan.rejections[0].why}")
@@ -68,7 +68,7 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
         if bool((groups[1:] >= groups[:-1]).all()):
             return pack(machine, replace(request, groups_in_order=True), values)
         made[ORDER] = groups.argsort(stable=True).int()
-    report, packers = torch.zeros(1, dtype=torch.int32, device=device), emit.packers(plan)
+    report, packers = torch.zeros(1, dtype=torch.int32, device=device), plans.packers(request)
     for packing, packer in zip(plan.packings, packers):
         made[packing.key] = torch.empty(packing.bytes // 4, dtype=torch.int32, device=device)
         Step(machine, packer, request.sizes)({**values, **made, FAULTS: report})
@@ -88,7 +88,7 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
     why = "it was packed together with other arguments, or for another target"
     for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
         wanted = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, transposed=transposed)
-        plan: Packed = lower_through(wanted, "pack")
+        plan = plans.packed(wanted)
         if plan.tuned and _signature(plan) == packs.signature and not _overflows(plan, packs.faults):
             return replace(packs, request=wanted, sources=frozenset([name]))
         why = "this kernel needs another carrier or reads it differently" if plan.tuned else plan.rejections[0].why

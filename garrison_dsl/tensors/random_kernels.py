@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
@@ -24,7 +24,11 @@ _EMPTY_SHARE = 0.25
 
 
 def random_inputs(
-    kernel: Kernel, sizes: Mapping[str, int], seed: int = 0, device: torch.device | str = "cpu"
+    kernel: Kernel,
+    sizes: Mapping[str, int],
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    only: Collection[str] | None = None,
 ) -> dict[str, Value]:
     """A value for each argument; those without sizes are Python numbers. The draw depends on the kind of device."""
     check_kernel_at(kernel, sizes)
@@ -32,6 +36,8 @@ def random_inputs(
     inputs: dict[str, Value] = {}
     for argument in kernel.arguments:
         shape, own_seed, element = shape_at(argument, sizes), seeds.getrandbits(63), argument.format.element
+        if only is not None and argument.name not in only:
+            continue
         if element is None:
             inputs[argument.name] = random_quantized(argument.format, shape, own_seed, device)
             continue

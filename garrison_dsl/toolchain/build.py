@@ -9,13 +9,14 @@ import json
 import platform
 import tempfile
 import threading
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import DeviceSource, Program
 from garrison_dsl.toolchain import frontend, launcher
-from garrison_dsl.toolchain.cache import cached
+from garrison_dsl.toolchain.cache import cached, lookup
 from garrison_dsl.toolchain.tools import (
     INCLUDE_DIR,
     cuda_tool,
@@ -34,9 +35,12 @@ def source_of(program: Program, target: Target) -> DeviceSource:
         with _TILELANG:
             path.write_text(json.dumps(dataclasses.asdict(frontend.device_source(program, target))))
 
-    key = [program.text, target.arch, importlib.metadata.version("tilelang"), Path(frontend.__file__).read_text()]
-    stored = json.loads(cached(key, ".json", write).read_text())
+    stored = json.loads(cached(_source_key(program, target), ".json", write).read_text())
     return DeviceSource(stored["text"], stored["entry"], tuple(stored["arguments"]), stored["shared_bytes"])
+
+
+def was_lowered(program: Program, target: Target) -> bool:
+    return lookup(_source_key(program, target), ".json") is not None
 
 
 def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
@@ -47,7 +51,9 @@ def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] =
     def write(path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cu").write_text(text)
-            run_tool([nvcc, *flags, "-ccbin", host_compiler(), f"-I{INCLUDE_DIR}", f"{folder}/kernel.cu", "-o", str(path)])
+            run_tool(
+                [nvcc, *flags, "-ccbin", host_compiler(), f"-I{INCLUDE_DIR}", f"{folder}/kernel.cu", "-o", str(path)]
+            )
 
     return cached([text, *flags, identity(nvcc), headers_digest()], f".{output}", write)
 
@@ -59,7 +65,7 @@ def disassemble(program: Program, target: Target) -> str:
 def library(program: Program, target: Target) -> Path:
     compiler, source = host_compiler(), source_of(program, target)
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
-    key = [identity(compiler), headers_digest(), platform.machine(), importlib.metadata.version("apache-tvm-ffi")]
+    key = [identity(compiler), headers_digest(), platform.machine(), _version("apache-tvm-ffi")]
     if target.backend == "cpu":
         text = launcher.cpu_launcher(program, source)
         flags += ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
@@ -70,9 +76,20 @@ def library(program: Program, target: Target) -> Path:
         flags.append("-O1")
 
     def write(path: Path) -> None:
-        run_tool([compiler, *flags, f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}", "-xc++", "-", "-o", str(path), "-ldl"], text)
+        run_tool(
+            [compiler, *flags, f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}", "-xc++", "-", "-o", str(path), "-ldl"], text
+        )
 
     return cached([text, *flags, *key], ".so", write)
+
+
+def _source_key(program: Program, target: Target) -> list[str]:
+    return [program.text, target.arch, _version("tilelang"), Path(frontend.__file__).read_text()]
+
+
+@cache
+def _version(package: str) -> str:
+    return importlib.metadata.version(package)
 
 
 def _ffi_headers() -> Path:

@@ -30,7 +30,10 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
     ]
     if each := program.tensor_map:
         shape = f"{each.rows}, {each.columns}, {each.element_bytes}, {each.row_bytes}, {each.box_rows}"
-        lines += [f"GqTensorMap {each.tensor}_desc;", f"status = kernel.describe(&{each.tensor}_desc, {each.tensor}, {shape});"]
+        lines += [
+            f"GqTensorMap {each.tensor}_desc;",
+            f"status = kernel.describe(&{each.tensor}_desc, {each.tensor}, {shape});",
+        ]
     lines += [
         f"void* parameters[] = {{{', '.join(f'&{name}' for name in source.arguments)}}};",
         f"if (!status) status = kernel.launch(device, blocks, {program.threads}, {source.shared_bytes}, parameters);",
@@ -38,7 +41,9 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
         "return status;",
     ]
     image = "".join(f"\\{byte:o}" for byte in cubin)
-    return f'alignas(64) static const char image[] = "{image}";\n' + _entry(program, "i", "\n".join(f"  {line}" for line in lines))
+    return f'alignas(64) static const char image[] = "{image}";\n' + _entry(
+        program, "i", "\n".join(f"  {line}" for line in lines)
+    )
 
 
 def _entry(program: Program, trailing: str, body: str) -> str:

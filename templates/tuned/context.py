@@ -60,7 +60,13 @@ class Context:
     def blob_at(self, stage: Expr, gemm: int, blob: Expr | int) -> Expr:
         packings, blobs = self.plan.packings, self.tiling.block_n // BLOB_ROWS
         before = blobs * sum(packing.blob_bytes for packing in packings[:gemm])
-        return self.base + stage * self.shared.weight_bytes + self.shared.weights + before + blob * packings[gemm].blob_bytes
+        return (
+            self.base
+            + stage * self.shared.weight_bytes
+            + self.shared.weights
+            + before
+            + blob * packings[gemm].blob_bytes
+        )
 
     def full(self, stage: Expr) -> Expr:
         return self.base + self.shared.barriers + stage * 16

@@ -35,7 +35,15 @@ class Decoder:
             return ()
         blob = context.warp // 4 * context.tiling.reps + rep
         row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
-        return self._read(recipe.promoted[run], piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane)
+        return self._read(
+            recipe.promoted[run],
+            piece,
+            gemm,
+            context.blob_at(stage, gemm, blob),
+            row_block,
+            context.warp % 4,
+            context.lane,
+        )
 
     def _forward(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
         body, context, reps = self.body, self.context, self.context.tiling.reps
@@ -43,7 +51,9 @@ class Decoder:
         with body.loop("rep", reps, "unroll") as rep:
             blob = context.warp // 4 * reps + rep
             row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
-            values = self._read(registers, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane)
+            values = self._read(
+                registers, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane
+            )
             for number, value in enumerate(values):
                 body.assign(body.at(self.fragments, self.index(gemm * reps + rep, number, half)), value, "uint32")
 
@@ -57,10 +67,14 @@ class Decoder:
         for quarter in range(4):
             with body.when(op("==", context.warp % 4, quarter)), body.loop("unit", 4, "unroll") as unit:
                 registers = self.plan.recipes[gemm].registers[8 * quarter : 8 * quarter + 8]
-                for number, value in enumerate(self._read(registers, piece, gemm, blob, step * 2 + half, unit, stand_in)):
+                for number, value in enumerate(
+                    self._read(registers, piece, gemm, blob, step * 2 + half, unit, stand_in)
+                ):
                     body.assign(body.at(decoded, unit * 8 + number), value, "uint32")
         with body.loop("unit", 4, "unroll") as unit, body.loop("chunk", 4, "unroll") as chunk:
-            even, odd = (word("transpose", Register(body.at(decoded, unit * 8 + chunk * 2 + i), "uint32")) for i in range(2))
+            even, odd = (
+                word("transpose", Register(body.at(decoded, unit * 8 + chunk * 2 + i), "uint32")) for i in range(2)
+            )
             pairs = [word("permute", even, odd, order) for order in (0x5410, 0x7632)]
             body.share(*pairs)
             for upper, pair in enumerate(pairs):
@@ -94,7 +108,9 @@ class Decoder:
                 words = [stream_word(number, first + i) for i in range(count)]
                 load(f"stream{number}", words, address, min(4 * count, stream.thread_bytes))
         coordinates = recipe.coordinates
-        known.update(zip(coordinates.matrix, split_index(piece.rows.matrix, [axis.extent for axis in coordinates.matrix])))
+        known.update(
+            zip(coordinates.matrix, split_index(piece.rows.matrix, [axis.extent for axis in coordinates.matrix]))
+        )
         for which in range(2):
             row = row_block * BLOB_ROWS + warp * WARP_ROWS + lane // 4 * 2 + which
             known[coordinates.thread_row(which)] = op("min", row, coordinates.row.extent - 1)

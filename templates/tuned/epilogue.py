@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute
-from garrison_dsl.ir.lowered import Accumulator, Call, Register, Slot, Var, real, word
+from garrison_dsl.ir.expr import Expr, constant, op, substitute
+from garrison_dsl.ir.lowered import Accumulator, Call, Register, Slot, real, word
 from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS
 from garrison_dsl.ir.plan import ORDER, Elementwise
 from garrison_dsl.ir.simplify import simplify
@@ -27,7 +27,9 @@ class Epilogue:
         self.offsets = [self._offset(rep, which) for rep in range(tiling.reps) for which in range(2)]
         # Columns past the edge are computed as the last one, or the last pair, and then not stored.
         if self.paired:
-            pairs = [body.let("pair", op("min", (self.first_column + o) // 2, width // 2 - 1)) for o in self.offsets[::2]]
+            pairs = [
+                body.let("pair", op("min", (self.first_column + o) // 2, width // 2 - 1)) for o in self.offsets[::2]
+            ]
             self.columns = [pair * 2 + which for pair in pairs for which in range(2)]
         else:
             self.columns = [body.let("column", op("min", self.first_column + o, width - 1)) for o in self.offsets]
@@ -59,17 +61,25 @@ class Epilogue:
         body, context, tiling, rows = self.body, self.context, self.context.tiling, self.piece.rows
         height, pitch, run = output_rows(tiling), output_pitch(tiling), constant(encoding.run)
         origin, lanes, runs = context.base + context.shared.outputs, team_size(encoding.run), tiling.block_n // run
-        with body.loop("band", tiling.block_m // height, "unroll") as band, body.when(op("<", band * height, rows.count)):
+        with (
+            body.loop("band", tiling.block_m // height, "unroll") as band,
+            body.when(op("<", band * height, rows.count)),
+        ):
             with body.loop("row_number", height // 4, "unroll") as number:
                 row, _, values = self._row(band * (height // 4) + number)
                 for offset, value in zip(self.offsets, values):
-                    body.do("write_shared", origin + ((row - band * height) * pitch + offset) * 4, word("as_bits", value))
+                    body.do(
+                        "write_shared", origin + ((row - band * height) * pitch + offset) * 4, word("as_bits", value)
+                    )
             body.do("sync_consumers", tiling.consumers)
             items = height * runs * lanes
             with body.loop("trip", -(-items // tiling.consumers)) as trip:
                 item = body.let("item", trip * tiling.consumers + context.thread)
                 with body.when(op("<", item, items)):
-                    line, last_run = body.let("line", item // lanes // runs, height - 1), (self.plan.column.extent - 1) // run
+                    line, last_run = (
+                        body.let("line", item // lanes // runs, height - 1),
+                        (self.plan.column.extent - 1) // run,
+                    )
                     number = body.let("run", op("min", self.piece.column_tile * runs + item // lanes % runs, last_run))
 
                     def source(column: Expr) -> Expr:
@@ -97,7 +107,9 @@ class Epilogue:
             known = dict(places)
             for gemm, recipe in enumerate(self.plan.recipes):
                 tile = gemm * tiling.reps + column // 2
-                total = Register(body.at(self.totals, tile * tiling.block_m // 2 + number // 2 * 4 + column % 2 * 2 + number % 2))
+                total = Register(
+                    body.at(self.totals, tile * tiling.block_m // 2 + number // 2 * 4 + column % 2 * 2 + number % 2)
+                )
                 known[Accumulator(gemm)] = total if recipe.multiplier == 1 else op("*", total, recipe.multiplier)
             values.append(simplify(substitute(value, known)))
         body.share(*values)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import op
 from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.plan import Elementwise, Scheduled, Tuned
 from garrison_dsl.ir.tiling import Tiling
-from garrison_dsl.hardware.targets import Target
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.instruction import instruction_source

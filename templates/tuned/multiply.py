@@ -119,7 +119,9 @@ class MainLoop:
         for gemm in range(len(context.plan.gemms)):
             for rep in range(tiling.reps):
                 scales = self.decoder.promoted_scales(piece, stage, gemm, Int(rep), run)
-                column_scales[gemm * tiling.reps + rep] = [Register(body.variable("scale", s, "float32")) for s in scales]
+                column_scales[gemm * tiling.reps + rep] = [
+                    Register(body.variable("scale", s, "float32")) for s in scales
+                ]
         with body.loop("band", tiling.block_m // 8, "unroll") as band:
             row_scales = []
             if source.scale is not None:

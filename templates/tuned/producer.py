@@ -73,7 +73,13 @@ def _row_starts(context: Context, held: list[dict[Expr, Expr]]) -> str:
 
 
 def _fill(
-    context: Context, piece: Piece, stage: Expr, phase: Expr, step: Expr, held: list[dict[Expr, Expr]], starts: str | None
+    context: Context,
+    piece: Piece,
+    stage: Expr,
+    phase: Expr,
+    step: Expr,
+    held: list[dict[Expr, Expr]],
+    starts: str | None,
 ) -> None:
     body, tiling, lane, full = context.body, context.tiling, context.lane, context.full(stage)
     bulk = context.plan.request.target.bulk_copies
@@ -130,7 +136,11 @@ def _blobs(context: Context, piece: Piece, stage: Expr, step: Expr) -> Iterator[
             if context.tuned.transposed:
                 depth, row = piece.column_tile * (count // 2) + blob // 2, step * 2 + blob % 2
             place = op("min", depth, packing.blobs[0].size - 1), op("min", row, packing.blobs[1].size - 1)
-            yield context.blob_at(stage, gemm, blob), packing, packing.blobs(*place, piece.rows.matrix) * packing.blob_bytes
+            yield (
+                context.blob_at(stage, gemm, blob),
+                packing,
+                packing.blobs(*place, piece.rows.matrix) * packing.blob_bytes,
+            )
 
 
 def _copy_rows(context: Context, piece: Piece, stage: Expr, step: Expr, starts: str) -> None:

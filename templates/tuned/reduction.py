@@ -35,14 +35,22 @@ def write_reduction(context: Context, work: Work, piece: Piece, totals: str) -> 
             body.line(f"{kept} = {body.call('others_arrived', *counter, dtype='int32')}")
         with body.block(f"if {kept} == 0"):
             with body.loop("quad", quads, "unroll") as quad:
-                body.do("write_partial", body.pointer(PARTIALS, written=True), index(own, quad), body.address(totals, quad * 4, "r"))
+                body.do(
+                    "write_partial",
+                    body.pointer(PARTIALS, written=True),
+                    index(own, quad),
+                    body.address(totals, quad * 4, "r"),
+                )
             body.line(f"{complete} = {body.call('arrive_last', *counter, dtype='int32')}")
             body.clear(totals, context.accumulators)
         with body.block(f"if {complete} != 0"):
             # Small tiles wait on latency, so several pieces are read at once.
             together, skipped = max(1, 8 // quads), body.let("skipped", kept, 1)
             batch = min(quads, 8)
-            with body.loop("round", op("cdiv", count - skipped, together)) as round_, body.loop("part", quads // batch, "unroll") as part:
+            with (
+                body.loop("round", op("cdiv", count - skipped, together)) as round_,
+                body.loop("part", quads // batch, "unroll") as part,
+            ):
                 loaded = body.array("loaded", together * batch * 4, "float32")
                 with body.loop("each", together, "unroll") as each, body.loop("quad", batch, "unroll") as quad:
                     number = op("min", skipped + round_ * together + each, count - 1)

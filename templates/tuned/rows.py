@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from garrison_dsl.ir.addresses import flat_index, split_index
 from garrison_dsl.ir.expr import Expr, Int, Segment, op, substitute
-from garrison_dsl.ir.lowered import Pointer, Slot, Var
-from garrison_dsl.ir.lowered import Call
+from garrison_dsl.ir.lowered import Call, Pointer, Slot, Var
 from garrison_dsl.ir.plan import product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
@@ -50,7 +49,10 @@ class RowMap:
             first = body.let("first_row", row_tile * self.block_m)
             return TileRows(first, self._count(self.total - first), Int(0), Int(1), {})
         per_batch = self._on_host("$batch_tiles", op("cdiv", self._batch_rows, self.block_m))
-        batch, within = body.let("batch", row_tile // per_batch), body.let("within", row_tile % per_batch * self.block_m)
+        batch, within = (
+            body.let("batch", row_tile // per_batch),
+            body.let("within", row_tile % per_batch * self.block_m),
+        )
         axes = self.plan.rows[: matrices.batch_axes]
         fixed: dict[Expr, Expr] = dict(zip(axes, split_index(batch, self.extents[: len(axes)])))
         valid, matrix = self._choice(fixed)
@@ -170,7 +172,9 @@ class RowMap:
         assert isinstance(segment, Segment)
         element = self.plan.tensors[segment.offsets].format.paths[""].field.type
         stored = op("clamp", Slot(segment.offsets, "", element, (op("clamp", group - 1, 0, last),)), 0, self.total)
-        return self.body.let("offset", op("where", op("==", group, 0), 0, op("where", op(">", group, last + 1), self.total, stored)))
+        return self.body.let(
+            "offset", op("where", op("==", group, 0), 0, op("where", op(">", group, last + 1), self.total, stored))
+        )
 
     def _search(self, row_tile: Expr) -> Expr:
         """The last group that starts at or before a tile."""
@@ -185,7 +189,9 @@ class RowMap:
     def _grouped_tile(self, row_tile: Expr) -> TileRows:
         body, context, matrices = self.body, self.context, self.matrices
         group = self._search(row_tile)
-        start, count, first_tile = (context.shared_integer(n, self._entry(n, group)) for n in ("start", "count", "first_tile"))
+        start, count, first_tile = (
+            context.shared_integer(n, self._entry(n, group)) for n in ("start", "count", "first_tile")
+        )
         within = body.let("within", (row_tile - first_tile) * self.block_m)
         valid = body.let("valid", op(">", group, 0) * op("<=", group, min(matrices.count, matrices.groups - 2)))
         matrix = body.let("matrix", op("where", valid, group - 1, 0), matrices.count - 1)

@@ -49,7 +49,10 @@ class Work:
         self.unit = value("unit", op("where", op("==", split_k, 1), steps, 1)) if routed else Int(1)
         self.units = value("units", (tiles - self.whole) * steps // self.unit)
         self.share, self.longer = value("share", self.units // sharers), value("longer", self.units % sharers)
-        self.begin, self.end = body.let("begin", self.start_of(self.block)), body.let("end", self.start_of(self.block + 1))
+        self.begin, self.end = (
+            body.let("begin", self.start_of(self.block)),
+            body.let("end", self.start_of(self.block + 1)),
+        )
         self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
         if routed:
             per_row_tile = steps * context.column_tiles
@@ -57,7 +60,10 @@ class Work:
                 row_map.sort_rows(self.begin // per_row_tile, (self.end - 1) // per_row_tile)
 
     def start_of(self, block: Expr) -> Expr:
-        return self.body.let("start", op("min", block * self.share + op("min", block, self.longer), self.units)) * self.unit
+        return (
+            self.body.let("start", op("min", block * self.share + op("min", block, self.longer), self.units))
+            * self.unit
+        )
 
     def owner_of(self, step: Expr) -> Expr:
         body = self.body
@@ -75,7 +81,11 @@ class Work:
             is_whole = body.let("is_whole", op("<", turn, self.whole))
             tile = Var(body.variable("tile", op("where", is_whole, turn, self.whole + step // steps)))
             first = Var(body.variable("first_step", op("where", is_whole, 0, step % steps)), steps - 1)
-            count = Var(body.variable("steps", op("where", is_whole, steps, op("min", steps - first, self.end - step))), steps, 1)
+            count = Var(
+                body.variable("steps", op("where", is_whole, steps, op("min", steps - first, self.end - step))),
+                steps,
+                1,
+            )
             body.assign(next_tile, op("where", is_whole, turn + self.blocks, turn))
             body.assign(cursor, op("where", is_whole, step, step + count))
             row_tile, column_tile = self._place(tile)
@@ -89,4 +99,6 @@ class Work:
         within = body.let("within", tile % (self.band * across))
         height = Int(1) if self.band == 1 else body.let("height", op("min", self.row_tiles - top, self.band), low=1)
         column_tile = Var(body.variable("column_tile", within // height), across - 1)
-        return Var(body.variable("row_tile", top + (within - column_tile * height if self.band > 1 else 0))), column_tile
+        return Var(
+            body.variable("row_tile", top + (within - column_tile * height if self.band > 1 else 0))
+        ), column_tile

@@ -68,3 +68,19 @@ def check_random(place, text, sizes, prepare=("w",), seed=0, tiling=None):
     if element is not None and element.bits >= 16:
         assert outcome.comparison.relative_error < 0.012, outcome.comparison
     return outcome
+
+
+USES = "use std.mx; use std.scaled; use std.affine; use std.bnb; use std.gguf\n"
+
+
+def linear(w, x="bfloat16", y="bfloat16", uses=USES):
+    return (
+        f"{uses}\nkernel linear(x: {x}[M, K], w: {w}[N, K]) -> y: {y}[M, N] {{ y[m, n] = sum[k](x[m, k] * w[n, k]) }}"
+    )
+
+
+def cases(values, quick=(), places=("cpu", "sm90")):
+    """Every value on a GPU. Without one, only the `quick` ones, unless GARRISON_THOROUGH is set."""
+    wanted = values if THOROUGH or quick == "all" else quick
+    here = [pytest.param(place, value, id=f"{place}-{value}") for value in wanted for place in places]
+    return here + [pytest.param("gpu", value, id=f"gpu-{value}", marks=GPU.marks) for value in values]

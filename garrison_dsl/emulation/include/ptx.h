@@ -51,6 +51,7 @@ inline void mov(b32& d, b32 a) { d = a; }
 inline void mov(b32& d, b16* const (&halves)[2]) { d = *halves[0] | b32(*halves[1]) << 16; }
 inline void mov(b16* const (&halves)[2], b32 a) { *halves[0] = b16(a), *halves[1] = b16(a >> 16); }
 inline void setp(bool when_equal, bool& p, b32 a, b32 b) { p = (a == b) == when_equal; }
+inline void elect(b64&, bool& p, b32) { p = thread_index() % 32 == 0; }
 inline void selp(b32& d, b32 a, b32 b, bool p) { d = p ? a : b; }
 template <class... Operands> inline void no_effect(Operands...) {}
 

@@ -1,0 +1,1 @@
+"""Timing kernels beside other libraries, in one process and by one method."""

@@ -1,0 +1,60 @@
+"""The time of one call."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Calls = Sequence[Callable[[], object]]  # the same work, each on its own copy of the weights
+ROTATED_BYTES = 200e6  # four times the L2 of an H100
+ROUNDS, REPLAYS = 3, 3
+_GRAPH_US = 3000
+
+
+def copies_needed(weight_bytes: int, device: torch.device) -> int:
+    return min(max(3, math.ceil(ROTATED_BYTES / max(weight_bytes, 1))), 64) if device.type == "cuda" else 1
+
+
+def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int = ROUNDS) -> list[float]:
+    """A median for each contender. They take turns, so that a drifting clock or temperature favours none."""
+    timers = [(_graph_timer if device.type == "cuda" else _host_timer)(calls) for calls in contenders]
+    samples: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for timer, own in zip(timers, samples):
+            timer()
+            own += [timer() for _ in range(REPLAYS)]
+    return [statistics.median(own) for own in samples]
+
+
+def _graph_timer(calls: Calls) -> Callable[[], float]:
+    def timed(work: Callable[[], object]) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000
+
+    for call in calls:
+        call()
+    laps = min(max(round(_GRAPH_US / timed(calls[0]) / len(calls)), 1), 8)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in [*calls] * laps:
+            call()
+        graph.capture_end()
+    return lambda: timed(graph.replay) / (laps * len(calls))
+
+
+def _host_timer(calls: Calls) -> Callable[[], float]:
+    def timer() -> float:
+        start = time.perf_counter()
+        calls[0]()
+        return (time.perf_counter() - start) * 1e6
+
+    return timer

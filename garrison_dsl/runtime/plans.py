@@ -1,0 +1,55 @@
+"""Lowering, remembered: the layers of a model that have the same kernel and sizes share one plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+from garrison_dsl.ir.plan import Emitted, Packed, Request, Scheduled
+from garrison_dsl.ir.program import Program
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.passes import emit, schedule
+from garrison_dsl.passes.pipeline import PASSES, lower_through
+
+_REMEMBERED = 512
+
+
+def packed(request: Request) -> Packed:
+    return _packed(_for_any_size(request))
+
+
+def packers(request: Request) -> tuple[Program, ...]:
+    return _packers(_for_any_size(request))
+
+
+def emitted(request: Request, tiling: Tiling | None = None) -> Emitted:
+    """With the best tiling for the expected sizes, unless one is given."""
+    general = _for_any_size(request)
+    plan = schedule.for_sizes(_scheduled(general), request.expected_sizes)
+    tiling = tiling or plan.tiling
+    compiled = _emitted(general, replace(tiling, split_k=1, blocks=0))
+    return replace(compiled, request=plan.request, tiling=tiling, ranking=plan.ranking)
+
+
+def _for_any_size(request: Request) -> Request:
+    return replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1))
+
+
+@lru_cache(_REMEMBERED)
+def _packed(request: Request) -> Packed:
+    return lower_through(request, "pack")
+
+
+@lru_cache(_REMEMBERED)
+def _packers(request: Request) -> tuple[Program, ...]:
+    return emit.packers(_packed(request))
+
+
+@lru_cache(_REMEMBERED)
+def _scheduled(request: Request) -> Scheduled:
+    return PASSES["schedule"](_packed(request))
+
+
+@lru_cache(4 * _REMEMBERED)
+def _emitted(request: Request, tiling: Tiling) -> Emitted:
+    return PASSES["emit"](replace(_scheduled(request), tiling=tiling))

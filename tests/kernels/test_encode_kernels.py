@@ -1,0 +1,39 @@
+"""Generated `encode` kernels write the very bytes that the plain torch implementation does."""
+
+import pytest
+import torch
+from support.checking import USES, cases, device_of
+from support.values import normal, raw_bytes
+
+import garrison_dsl as gq
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.language import library
+from garrison_dsl.runtime.formats import quantize_on
+from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.tensors import encode
+
+OWN = "format centred[n, k] { q: int5[n, k]; c: float16[n // 3, k // 24]; decode q / 4 + c\n encode v { c = mean[c](v); q = (v - c) * 4 } }"
+FORMATS = [entry.name for entry in library() if entry.has_encode and entry.instantiable]
+FORMATS += [
+    "centred",
+    "mlx(3)",
+    "per_row(float8_e4m3fnuz)",
+    "per_block(float(3, 2, special = ieee))",
+    "mx_swizzled(float4_e2m1fn)",
+]
+QUICK = ["mxfp4", "nvfp4_swizzled", "fp8_row", "bnb4", "awq", "q5_1", "centred"]
+
+
+@pytest.mark.parametrize(("place", "name"), cases(FORMATS, QUICK))
+def test_same_bytes(place, name):
+    format = gq.loads(USES + OWN).format(name)
+    machine = machine_for(
+        torch.device(device_of(place), 0 if place == "gpu" else None), TARGETS.get(place) if place[:2] == "sm" else None
+    )
+    for shape in [(2, 24, 1280), (13, 203)][: 2 if place == "gpu" or name in ("mxfp4", "bnb4") else 1]:
+        values = normal(*shape) * torch.logspace(-3, 3, shape[-2])[:, None]
+        values[..., 1, :] = 0
+        values = values.bfloat16()  # coarse, so that ties happen
+        got = format.quantize(values.cuda()) if place == "gpu" else quantize_on(machine, format, values)
+        for field, expected in encode(format.ir, values).items():
+            assert raw_bytes(got.fields[field].cpu()) == raw_bytes(expected), (field, shape)

@@ -1,0 +1,42 @@
+"""Every tiling gives right values, and the same bits on every call, however tiles are shared among blocks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.checking import cases, check, kernel_on, linear, moved
+
+from garrison_dsl.tensors import random_inputs
+
+# block_m, block_n, consumer threads, family
+SHAPES = [(m, n, t, "wgmma") for m in (8, 16, 32, 64, 128) for n, t in ((64, 128), (128, 128), (128, 256), (256, 256))]
+SHAPES += [(256, 128, 256, "wgmma"), (16, 256, 512, "wgmma"), (8, 64, 128, "mma"), (32, 256, 256, "mma")]
+NAMES = ["-".join(map(str, shape)) for shape in SHAPES]
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), cases(NAMES, ["8-64-128-mma", "16-128-128-wgmma", "256-128-256-wgmma"], ["sm90"])
+)
+def test_tiling(place, name):
+    kernel = kernel_on(place, linear("int4_group", y="float32"))
+    block_m = int(name.split("-")[0])
+    inputs = moved(random_inputs(kernel._ir, {"M": 2 * block_m + 3, "N": 328, "K": 896}), place)
+    prepared = kernel.prepare(w=inputs["w"])
+    candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
+    tiling = next(t for t in candidates if f"{t.block_m}-{t.block_n}-{t.consumers}-{t.family}" == name)
+    for split_k, blocks in ((1, 4), (2, 5), (7, 11), (3, 60)):
+        launched = replace(tiling, split_k=split_k, blocks=blocks)
+        first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
+        assert first.comparison.relative_error < 0.003
+        assert torch.equal(first.output, second.output)
+
+
+@pytest.mark.parametrize(
+    ("target", "x", "w"),
+    [("sm80", "bfloat16", "gptq"), ("sm86", "int8_row", "int8_group"), ("sm89", "fp8_group", "fp8_block")],
+)
+def test_targets_without_a_copy_engine(target, x, w):
+    kernel = kernel_on(target, linear(w, x))
+    outcome = check(kernel, random_inputs(kernel._ir, {"M": 45, "N": 136, "K": 640}), ["w"])
+    assert outcome.plan.tiling.family == "mma"
+    assert outcome.comparison.relative_error < 0.004
