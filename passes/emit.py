@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from garrison_dsl.ir.expr import Int, Size, op
+from garrison_dsl.ir.expr import Expr, Int, Size, op
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import Slot
@@ -14,6 +14,7 @@ from garrison_dsl.ir.types import FLOAT32, INT32
 from garrison_dsl.templates import cpu, general
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.elementwise import elementwise_steps, needs_zeroes, scratch_for
+from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.in_place import block_count
 from garrison_dsl.templates.packer import write_packer
 from garrison_dsl.templates.tuned import kernel
@@ -98,17 +99,26 @@ class _Emitter:
             output, self.tensors[UNROUNDED] = replace(output, tensor=unrounded, overflows=True), unrounded
             self.scratch += scratch_for(unrounded, zeroed=False)
         body = Body("gemm", plan.request.target, self.tensors)
-        if plan.tuned:
-            kernel.write_gemm(body, plan, plan.tuned, output, fused)
-            self._tuned_scratch(plan.tuned)
-        else:
-            (cpu if plan.path == "cpu" else general).write_gemm(body, plan, output)
-        self.programs.append(body.finish(Size(BLOCKS) if plan.tuned else block_count(plan), plan.tiling.threads))
+        self.programs.append(body.finish(self._write(body, output, fused), plan.tiling.threads))
         if encodes_later:
             return self.elementwise(
                 "encode_output", replace(plan.epilogue, value=Slot(UNROUNDED, "", FLOAT32, output.axes))
             )
         return fused is not None and needs_zeroes(body, fused)
+
+    def _write(self, body: Body, output: Elementwise, fused: Encoding | None) -> Expr:
+        """How many blocks the launch takes."""
+        plan = self.plan
+        if plan.tuned:
+            kernel.write_gemm(body, plan, plan.tuned, output, fused)
+            self._tuned_scratch(plan.tuned)
+            return Size(BLOCKS)
+        if plan.path == "metal":
+            from garrison_dsl.templates import metal
+
+            return metal.write_gemm(body, plan, output)
+        (cpu if plan.path == "cpu" else general).write_gemm(body, plan, output)
+        return block_count(plan)
 
     def _tuned_scratch(self, tuned: Tuned) -> None:
         tiling = self.plan.tiling

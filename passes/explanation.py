@@ -12,6 +12,7 @@ _PATHS = {
     "tuned": "tuned: prepared weights, decoded in registers, on tensor cores",
     "general": "general: operands are read in place and multiplied in float32, without tensor cores",
     "cpu": "cpu: operands are read in place and multiplied in float32, on all of torch's threads",
+    "metal": "metal: operands are read in place, decoded to float32 and multiplied in one kernel",
     "elementwise": "elementwise: the kernel has no sum",
 }
 _ROWS = {
@@ -30,7 +31,7 @@ def explain(plan: Emitted) -> str:
         rows += _tuned(plan, plan.tuned)
     elif plan.gemms:
         rows += [
-            ("instruction", "float32 multiply-add"),
+            ("instruction", _float32_instruction(plan)),
             ("carriers", "row float32, column float32"),
             ("tiling", str(plan.tiling)),
         ]
@@ -69,6 +70,14 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
         time = estimates[plan.tiling]
         rows.append(("estimate", f"{time.microseconds:.1f} us, limited by {time.limit}; best of {len(estimates)}"))
     return rows
+
+
+def _float32_instruction(plan: Emitted) -> str:
+    if plan.path != "metal":
+        return "float32 multiply-add"
+    from garrison_dsl.passes import metal_schedule
+
+    return metal_schedule.instruction(plan.tiling)
 
 
 def _why_not_fused(plan: Emitted) -> str:

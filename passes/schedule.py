@@ -33,7 +33,8 @@ def run(plan: Packed) -> Scheduled:
     pins = _pins(plan)
     if plan.tuned is None:
         tiling, dropped = _general(plan, pins) if plan.path == "general" else (CPU_TILING, ())
-        return extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
+        unsized = extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
+        return for_sizes(unsized, plan.request.expected_sizes)
     fit, dropped = _fitting_tilings(plan, plan.tuned, pins)
     unranked = extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=dropped)
     return for_sizes(unranked, plan.request.expected_sizes)
@@ -42,6 +43,11 @@ def run(plan: Packed) -> Scheduled:
 def for_sizes(plan: Scheduled, sizes: Mapping[str, int]) -> Scheduled:
     """The same candidates, ranked for other dynamic sizes."""
     plan = replace(plan, request=replace(plan.request, expected_sizes=sizes))
+    if plan.path == "metal":
+        from garrison_dsl.passes import metal_schedule
+
+        tiling, dropped = metal_schedule.choose(plan, _pins(plan), sizes)
+        return replace(plan, tiling=tiling, dropped=dropped)
     if plan.tuned is None:
         return plan
     pin, problem = _pins(plan).get("split_k"), problem_of(plan, plan.tuned)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round, substitute, walk
-from garrison_dsl.ir.lowered import Code, Slot, bit_field, word
+from garrison_dsl.ir.lowered import Axis, Code, Slot, bit_field, word
 from garrison_dsl.ir.numbers import is_constant
 from garrison_dsl.ir.packing import BLOB_DEPTH, WARP_ROWS, Coordinates, Stream, stream_word
 from garrison_dsl.ir.ranges import interval
@@ -46,7 +46,7 @@ class Streams:
         return source if bits == 16 else word("permute", source, 0, 0x4342 if first else 0x4140)
 
     @property
-    def _axes(self) -> tuple[Expr, ...]:
+    def _axes(self) -> tuple[Axis, ...]:
         return (self.coordinates.row, self.coordinates.depth, *self.coordinates.matrix)
 
     @property

@@ -73,7 +73,7 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
         errors = {"Garrison": comparison.relative_error}
         errors.update({peer.name: _error(peer, inputs["x"], output) for peer in peers})
         contenders = [[partial(layer, *inputs.values()) for layer in layers]]
-        contenders += [[partial(layer, inputs["x"]) for layer in peer.layers] for peer in peers]
+        contenders += [[partial(layer, *inputs.values()) for layer in peer.layers] for peer in peers]
         times, versions = dict(zip(errors, microseconds(contenders, device))), {p.name: p.version for p in peers}
         yield Result(job.name, sizes, times, errors, versions, stored, held, plan.path, str(plan.tiling))
 

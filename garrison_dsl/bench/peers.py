@@ -19,7 +19,7 @@ from garrison_dsl.bench.workloads import Workload
 class Peer:
     name: str
     version: str
-    layers: Sequence[Callable[[torch.Tensor], torch.Tensor]]
+    layers: Sequence[Callable[..., torch.Tensor]]
     tolerance: float  # of its output's relative error, which includes any quantizing of its own
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from garrison_dsl.ir.expr import Expr, Int, lift, node, op
-from garrison_dsl.ir.text import brackets, show, show_all
+from garrison_dsl.ir.text import brackets, show
 from garrison_dsl.ir.types import ElementType, IntType
 
 INT32_MAX = 2**31 - 1
@@ -207,8 +207,8 @@ class Call(Expr):
         return replace(self, args=children)
 
     def __str__(self) -> str:
-        hexadecimal = (isinstance(arg, Int) and arg.value > 255 and f"{arg.value:#010x}" for arg in self.args)
-        return f"{self.name}({', '.join(text or show_all([arg]) for text, arg in zip(hexadecimal, self.args))})"
+        texts = (f"{arg.value:#010x}" if isinstance(arg, Int) and arg.value > 255 else show(arg) for arg in self.args)
+        return f"{self.name}({', '.join(texts)})"
 
 
 def word(name: str, *args: Expr | int) -> Call:

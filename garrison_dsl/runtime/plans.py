@@ -28,7 +28,7 @@ def emitted(request: Request, tiling: Tiling | None = None) -> Emitted:
     plan = schedule.for_sizes(_scheduled(general), request.expected_sizes)
     tiling = tiling or plan.tiling
     compiled = _emitted(general, replace(tiling, split_k=1, blocks=0))
-    return replace(compiled, request=plan.request, tiling=tiling, ranking=plan.ranking)
+    return replace(compiled, request=plan.request, tiling=tiling, ranking=plan.ranking, dropped=plan.dropped)
 
 
 def _for_any_size(request: Request) -> Request:

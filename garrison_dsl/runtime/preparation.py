@@ -1,4 +1,4 @@
-"""Packing weights once. The packing kernel checks every value against the recipe, and a recipe that fails is not used."""
+"""Packing weights once. The packing kernel checks the recipe on every value; one that fails is not used."""
 
 from __future__ import annotations
 

@@ -91,7 +91,7 @@ class Decoder:
         def load(stem: str, words: list[Register], address: Expr, size: int) -> None:
             array = body.array(stem, len(words), "uint32")
             body.do("read_shared", body.address(array, access="w"), address, size)
-            known.update({each: Register(f"{array}[{i}]", "uint32") for i, each in enumerate(words)})
+            known.update((each, Register(f"{array}[{i}]", "uint32")) for i, each in enumerate(words))
 
         for half in range(2):
             first = 0

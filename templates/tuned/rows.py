@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -79,7 +79,7 @@ class RowMap:
         own_total = self._entry("warp_total", context.warp)
 
         @contextmanager
-        def each_row(group: Expr) -> Iterator[tuple[Expr, Expr]]:
+        def each_row(group: Expr) -> Generator[tuple[Expr, Expr]]:
             with body.loop("trip", trips, "serial") as trip:
                 row = body.let("row", (context.warp * trips + trip) * 32 + context.lane)
                 found = self._group_of(body.let("read_row", op("min", row, self.total - 1)))
@@ -131,7 +131,7 @@ class RowMap:
         return self.context.base + self.context.shared.table + (index + number * (self.matrices.groups + 1)) * 4
 
     @contextmanager
-    def _spread(self, stem: str, count: Expr) -> Iterator[Expr]:
+    def _spread(self, stem: str, count: Expr) -> Generator[Expr]:
         """Each of `count` items once, over the threads of the block."""
         threads = self.context.tiling.threads
         with self.body.loop("trip", op("cdiv", count, threads)) as trip:
@@ -144,10 +144,12 @@ class RowMap:
         body.comment("Count the rows of each matrix, then add up where each one's rows and tiles start.")
         ragged = self.matrices.kind == "ragged"
         with self._spread("group", Int(groups + 1)) as group:
+            count: Expr = Int(0)
             if ragged:
                 start, end = self._offset(group), self._offset(group + 1)
                 body.do("write_shared", self._entry("start", group), start)
-            body.do("write_shared", self._entry("count", group), op("max", end - start, 0) if ragged else 0)
+                count = op("max", end - start, 0)
+            body.do("write_shared", self._entry("count", group), count)
         body.do("sync_block")
         if not ragged:
             with self._spread("row", self.total) as row:

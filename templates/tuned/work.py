@@ -9,7 +9,7 @@ and cut into equal shares, so split K and stream-K are the same thing here:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -73,7 +73,7 @@ class Work:
         return body.let("owner", rest // body.let("length", op("max", self.share + early, 1)), 1 << 16)
 
     @contextmanager
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Generator[Piece]:
         body, steps = self.body, self.context.steps
         next_tile, cursor = body.variable("next_tile", self.block), body.variable("cursor", self.begin)
         with body.block(f"while T.Or({next_tile} < {body.text(self.whole)}, {cursor} < {body.text(self.end)})"):
