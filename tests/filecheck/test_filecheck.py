@@ -1,0 +1,101 @@
+"""Runs each `# RUN: [not] garrison ... [2>&1] | filecheck ...` line of the .gq files here.
+
+Both programs run in this process, because TileLang takes seconds to import. `%s` is the file, and `not` expects the
+command to fail.
+"""
+
+import contextlib
+import io
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
+
+from garrison_dsl import Error
+from garrison_dsl.cli import main
+from garrison_dsl.toolchain.tools import cuda_tool
+
+HERE = Path(__file__).parent
+FILES = sorted(HERE.rglob("*.gq"))
+RUN = re.compile(r"(?P<fails>not )?garrison (?P<command>[^|]+?)(?P<merged> 2>&1)? \| (?P<check>filecheck [^|]+)")
+TOOLS = {"ptx": ["nvcc"], "sass": ["nvcc", "nvdisasm"]}
+
+
+def run_lines(path):
+    return re.findall(r"^# RUN: (.*)$", path.read_text(encoding="utf-8"), re.MULTILINE)
+
+
+def prefix_of(line):
+    found = re.search(r"--check-prefix (\S+)", line)
+    return found[1] if found else "CHECK"
+
+
+def words(text, path):
+    return [word.replace("%s", str(path)) for word in shlex.split(text)]
+
+
+def skip_without(tools):
+    for tool in tools:
+        try:
+            cuda_tool(tool)
+        except Error:
+            pytest.skip(f"needs {tool}")
+
+
+def run_line(path, line, scratch):
+    parts = RUN.fullmatch(line)
+    assert parts, f"not a RUN line that this runner knows: {line}"
+    command = words(parts["command"], path)
+    skip_without(tool for word in command for tool in TOOLS.get(word, ()))
+    output = io.StringIO()
+    errors = output if parts["merged"] else io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        status = main(command)
+    assert status == (1 if parts["fails"] else 0), f"the command exited with {status}\n{errors.getvalue()}"
+    printed = scratch / "output.txt"
+    printed.write_text(output.getvalue(), encoding="utf-8")
+    matcher = Matcher.from_opts(parse_argv_options([*words(parts["check"], path), "--input-file", str(printed)]))
+    matcher.stderr = io.StringIO()
+    assert matcher.run() == 0, f"the output does not match\n{matcher.stderr.getvalue()}"
+
+
+@pytest.mark.parametrize(
+    ("path", "line"),
+    [
+        pytest.param(path, line, id=f"{path.relative_to(HERE)}:{prefix_of(line)}")
+        for path in FILES
+        for line in run_lines(path)
+    ],
+)
+def test_run_line(path, line, tmp_path):
+    run_line(path, line, tmp_path)
+
+
+def test_every_check_line_is_run():
+    assert FILES
+    for path in FILES:
+        written = re.findall(r"^\s*# ([A-Z][A-Z0-9]+)(?:-[A-Z0-9-]+)?:", path.read_text(encoding="utf-8"), re.MULTILINE)
+        assert set(written) == {"RUN", *map(prefix_of, run_lines(path))}, path
+
+
+@pytest.mark.parametrize(
+    ("line", "checks", "complaint"),
+    [
+        ("garrison check %s | filecheck %s", "# CHECK: kernel other", "does not match"),
+        ("garrison check %s | filecheck %s", "# CHECK-NOT: ok", "does not match"),
+        ("garrison check %s | filecheck %s", "# CHECK: kernel copy\n# CHECK-NOT: ok", "does not match"),
+        ("garrison check %s | filecheck %s", "# CHECK: ok\n# CHECK: kernel copy", "does not match"),
+        ("garrison check %s | filecheck %s --check-prefix UNUSED", "# CHECK: ok", "No check strings"),
+        ("not garrison check %s | filecheck %s", "# CHECK: ok", "exited with 0"),
+        ("garrison check %s --kernel other 2>&1 | filecheck %s", "# CHECK: error", "exited with 1"),
+        ("garrison check %s", "# CHECK: ok", "not a RUN line"),
+    ],
+)
+def test_the_runner_can_fail(line, checks, complaint, tmp_path):
+    path = tmp_path / "wrong.gq"
+    path.write_text(f"kernel copy(x: float32[M]) -> y: float32[M] {{ y[m] = x[m] }}\n{checks}\n")
+    with pytest.raises(AssertionError, match=complaint):
+        run_line(path, line, tmp_path)
