@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from garrison_dsl.cli import check, explain, formats, lower, run
+from garrison_dsl.cli import bench, check, explain, formats, lower, run
 from garrison_dsl.cli.options import gather_dims
 from garrison_dsl.errors import Diagnostic, Error, error
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "run": (run, "compile and run a kernel, and compare its output with the reference"),
     "lower": (lower, "print a kernel after one pass, or as generated code"),
     "explain": (explain, "say which path a kernel takes, and why"),
+    "bench": (bench, "time kernels on a GPU, beside other libraries"),
     "formats": (formats, "list the library's formats, or show one"),
 }
 _EXAMPLES = """examples:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from garrison_dsl.cli.gpu import choose_target
 from garrison_dsl.errors import error
@@ -38,12 +38,12 @@ def add_in_place(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--in-place", action="store_true", help="read the weights as stored, without preparing them")
 
 
-def gather_dims(words: Iterable[str]) -> list[str]:
+def gather_dims(words: Sequence[str]) -> list[str]:
     """Makes one word of `--dims M=16 N=64`. With nargs="+", argparse would swallow the spec's path too."""
     gathered: list[str] = []
-    for word in words:
+    for word, after in zip(words, [*words[1:], ""]):
         follows = gathered[-2:-1] == ["--dims"] or (bool(gathered) and gathered[-1].startswith("--dims="))
-        is_size = re.fullmatch(r"[\w\s,]*[=,][\w\s,=-]*|\d+", word)
+        is_size = re.fullmatch(r"[\w\s,]*[=,][\w\s,=-]*|\d+", word) or after.startswith("=")
         if follows and is_size:
             gathered[-1] += f" {word}"
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,7 +64,7 @@ def write_output(path: str, name: str, output: torch.Tensor | QuantizedTensor) -
 
 
 @contextmanager
-def _folder_beside(path: str) -> Iterator[Path]:
+def _folder_beside(path: str) -> Generator[Path]:
     destination = Path(os.path.realpath(path))
     try:
         # Renaming onto a device or a pipe would replace it.
