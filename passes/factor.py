@@ -75,7 +75,7 @@ def code_bits(code: Expr) -> int:
 
 def stored_bits(operand: Operand) -> int:
     """Past the carrier's own width, the decoded value is the smaller thing to store."""
-    return min(sum(map(code_bits, operand.codes)), CARRIER_BITS)
+    return min(sum(map(code_bits, operand.codes)), CARRIER_BITS) or CARRIER_BITS
 
 
 def sorted_position(axis: Axis) -> Expr:

@@ -50,7 +50,7 @@ class RecipeBuilder:
             scaled = tuple(value / self.unit for value in values)
             if decoder := find_decoder(scaled, self.carrier, form.zero is not None):
                 return self._short(form, scaled, decoder)
-        return self._dense() if stored_bits(self.operand) in (0, CARRIER_BITS) else self._plain()
+        return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
 
     def _dense(self) -> Recipe:
         decoder, value = identity(self.carrier), self.operand.value
@@ -232,11 +232,9 @@ def _left_out(gap: int, form: Form, carrier: FloatType) -> int:
     if gap <= 0:
         return 0
     values = _few_values(product(*form.scales)) if form.scales else [1.0]
-    if values and values[-1] <= 2**10:
-        top = math.frexp(values[-1])[1]
-    else:
-        top = 10 if carrier.exp == FLOAT32.exp else 2  # a guess, which packing checks against the actual scales
-    return max(0, top + gap - carrier.bias - 1 + (not values or values[-1] == 1))
+    guess = 10 if carrier.exp == FLOAT32.exp else 2  # packing checks it against the actual scales
+    top = math.frexp(values[-1])[1] if values and values[-1] <= 2**10 else guess
+    return max(0, top + gap - carrier.bias - 1)
 
 
 def _few_values(expr: Expr) -> list[float] | None:

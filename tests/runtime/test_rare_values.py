@@ -1,0 +1,63 @@
+"""Values that a short recipe cannot handle get a longer one, with a warning, and never a wrong result."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from support.checking import GPU, device_of, kernel_on, linear
+
+import garrison_dsl as gq
+
+PLACES = ["cpu", "sm90", GPU]
+
+
+def multiply(place, format, fields, x, output="float32"):
+    """The result, and the warnings of `prepare`."""
+    text, device = linear(format, str(x.dtype).removeprefix("torch."), output), device_of(place)
+    rows = len(next(iter(fields.values())))
+    w = gq.loads(text).format(format).bind(fields, (rows, x.shape[1])).to(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        prepared = kernel_on(place, text).prepare(w=w)
+    return prepared(x.to(device))[0].tolist(), " ".join(str(each.message) for each in caught)
+
+
+def bytes_of(*values):
+    return torch.tensor(values, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_extreme_scale_codes(place):
+    ones = torch.full((3, 32), 0x22, dtype=torch.uint8)
+    y, warning = multiply(place, "mxfp4", {"q": ones, "s": bytes_of([0, 0], [134, 0], [255, 0])}, torch.eye(1, 64).bfloat16() * 2**20)
+    assert y[:2] == [2.0**-107, 2.0**27] and math.isnan(y[2])
+    assert ("longer decode" in warning) == (place != "cpu")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_nan_codes(place):
+    codes = bytes_of([0x7F] * 16, [0xFF] * 16, [0x7E] * 16)
+    y, _ = multiply(place, "fp8_row", {"q": codes, "s": torch.ones(3)}, torch.ones(1, 16).bfloat16())
+    assert math.isnan(y[0]) and math.isnan(y[1]) and y[2] == 16 * 448
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_sum_that_overflows_float16_before_its_scale(place):
+    fields = {"q": torch.full((2, 128), 0x77, dtype=torch.uint8), "s": torch.full((2, 16), 0x7E, dtype=torch.uint8)}
+    y, warning = multiply(place, "nvfp4", {**fields, "g": torch.tensor(2.0**-12)}, torch.ones(1, 256).half(), "float16")
+    assert y == [168, 168] and not warning
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_weights_too_large_for_float16(place):
+    fields = {"q": torch.full((2, 32), 0x77, dtype=torch.uint8), "s": bytes_of([147, 147], [127, 127])}
+    y, warning = multiply(place, "mxfp4", fields, torch.ones(1, 64).half())
+    assert y == [64 * 6 * 2**20, 64 * 6]
+    assert ("overflow the carrier" in warning) == (place != "cpu")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_blocks_of_zeros_keep_the_short_recipe(place):
+    fields = {"q": bytes_of([0] * 32, [0x22] * 32), "s": bytes_of([0, 0], [127, 127])}
+    assert multiply(place, "mxfp4", fields, torch.ones(1, 64).half()) == ([0, 64], "")
