@@ -83,6 +83,8 @@ def _stray_character(character: str) -> tuple[str, str]:
     for characters, what, fix in _STRAY_CHARACTERS:
         if character in characters:
             return f"{character} is {what}", fix
+    if character == "\x1b":
+        return "a terminal's colour code starts here (U+001B)", "remove the codes, or save the text without colours"
     name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
     if character.isspace() or not character.isprintable():
         return f"there is an invisible character here ({name})", "delete it, or type a plain space"
