@@ -19,7 +19,7 @@ _COMMANDS = {
     "run": (run, "compile and run a kernel, and compare its output with the reference"),
     "lower": (lower, "print a kernel after one pass, or as generated code"),
     "explain": (explain, "say which path a kernel takes, and why"),
-    "bench": (bench, "time kernels on a GPU, beside other libraries"),
+    "bench": (bench, "time kernels, beside the other libraries that are installed"),
     "formats": (formats, "list the library's formats, or show one"),
 }
 _EXAMPLES = """examples:
