@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import KIB, Target
 from garrison_dsl.ir.expr import Expr, constant, op
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
+from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, HALF_DEPTH
 from garrison_dsl.ir.plan import Packed, Rejection, Scheduled, Tuned, extend, product
 from garrison_dsl.ir.tiling import Estimate, Tiling
 from garrison_dsl.passes.costs import Problem, estimate
@@ -74,7 +75,7 @@ def describe(plan: Scheduled) -> list[str]:
 def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[list[Tiling], tuple[Rejection, ...]]:
     target, encoding = plan.request.target, fused_encoding(plan)
     fit, dropped = [], []
-    for tiling in _candidates(plan, tuned):
+    for tiling in _candidates(plan, tuned, _block_k(plan, tuned, pins.get("block_k"))):
         room = target.shared_bytes // tiling.resident - KIB
         one, two = (SharedMemory.of(plan, tuned, replace(tiling, stages=n), encoding is not None).total for n in (1, 2))
         stages = pins["stages"].value if "stages" in pins else max(min((room - one) // (two - one) + 1, MOST_STAGES), 2)
@@ -99,7 +100,7 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
 def _rank(
     problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target
 ) -> tuple[tuple[Tiling, Estimate], ...]:
-    instructions = {instruction.family: instruction for instruction in offered}
+    instructions: dict[str | None, Instruction] = {instruction.family: instruction for instruction in offered}
     ranking = []
     for tiling in fit:
         tiles, seen = problem.tiles(tiling), set()
@@ -144,20 +145,39 @@ def problem_of(plan: Packed, tuned: Tuned) -> Problem:
     )
 
 
-def _candidates(plan: Packed, tuned: Tuned) -> Iterator[Tiling]:
+def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
     target = plan.request.target
     busy = threads_copy(tuned) or tuned.source.scale is not None
     all_reps = (2,) if tuned.transposed else (1, 2)
     for instruction, block_m, groups, reps in itertools.product(tuned.instructions, BLOCK_MS, (1, 2, 4), all_reps):
         for resident in (1, 2, 3, 4):
             tiling = Tiling(
-                block_m, BLOB_ROWS * groups * reps, BLOB_DEPTH, 128 * groups, 2, 32, instruction.family, resident
+                block_m, BLOB_ROWS * groups * reps, block_k, 128 * groups, 2, 32, instruction.family, resident
             )
             # Registers move between whole warpgroups only.
             cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(target, tiling)
             tiling = replace(tiling, producers=128) if busy or cramped else tiling
             if tiling.threads * resident <= target.threads:
                 yield tiling
+
+
+def _block_k(plan: Packed, tuned: Tuned, pin: Pin | None) -> int:
+    """How much of the sum is decoded at a time. A stage always holds a blob's whole depth."""
+    instruction, name, target = tuned.instruction, plan.request.kernel.name, plan.request.target.name
+    step = HALF_DEPTH if tuned.transposed else instruction.k
+    possible = [depth for depth in range(step, BLOB_DEPTH + 1, step) if BLOB_DEPTH % depth == 0]
+    if pin is None or pin.value in possible:
+        return pin.value if pin else HALF_DEPTH
+    if pin.value % instruction.k:
+        why = f"is not a multiple of {instruction.k}, the K of the {instruction.shape()} instruction that '{name}' uses"
+    else:
+        why = f"does not divide a stage of {BLOB_DEPTH} into parts that '{name}' can decode"
+    below, above = (
+        [depth for depth in possible if depth < pin.value],
+        [depth for depth in possible if depth > pin.value],
+    )
+    nearest = " or ".join(map(str, below[-1:] + above[:1]))
+    raise error(f"block_k = {pin.value} {why} on {target}", f"use {nearest}, or remove the pin", pin.span)
 
 
 def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
@@ -195,8 +215,6 @@ def _meet_pins(
         dropped = [(tiling, why) for tiling, why in dropped if getattr(tiling, name) == pin.value]
         if pin.value not in possible:
             message = f"{name} = {pin.value} cannot be met by {where}" + (f" ({dropped[0][1]})" if dropped else "")
-            if name == "block_k" and pin.value % (k := tuned.instruction.k):
-                message = f"block_k = {pin.value} is not a multiple of {k}, the K of the instruction used by {where}"
             raise error(message, f"use {' or '.join(map(str, possible))}, or remove the pin", pin.span)
         fit = [tiling for tiling in fit if getattr(tiling, name) == pin.value]
     return fit
@@ -204,7 +222,7 @@ def _meet_pins(
 
 def _general(plan: Packed, pins: dict[str, Pin]) -> tuple[Tiling, tuple[Rejection, ...]]:
     """Pins that are meant for the tuned kernel do not stop a call whose weights are not prepared yet."""
-    values = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
+    values: dict[str, Any] = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
     tiling = replace(GENERAL_TILING, **values)
     threads, block_m, block_n, block_k = tiling.threads, tiling.block_m, tiling.block_n, tiling.block_k
     rules = {

@@ -43,12 +43,15 @@ class Instruction:
         packed = 32 // self.bits
         return Layout(((4, 8), (packed, 2, 2)), ((16 * packed, 1), (16, 8, 64 * packed)))
 
+    def shape(self, block_m: int | str = "N") -> str:
+        return f"m64n{block_m}k{self.k}" if self.family == "wgmma" else f"m16n8k{self.k}"
+
     def opcode(self, block_m: int | str = "N") -> str:
         total = "s32" if self.sums_integers else "f32"
         types = f"{total}.{PTX_NAMES[self.column_carrier]}.{PTX_NAMES[self.row_carrier]}"
         if self.family == "wgmma":
-            return f"wgmma.mma_async.sync.aligned.m64n{block_m}k{self.k}.{types}"
-        return f"mma.sync.aligned.m16n8k{self.k}.row.col.{types}.{total}"
+            return f"wgmma.mma_async.sync.aligned.{self.shape(block_m)}.{types}"
+        return f"mma.sync.aligned.{self.shape()}.row.col.{types}.{total}"
 
 
 def wide(family: Family, rate: int) -> tuple[Instruction, ...]:

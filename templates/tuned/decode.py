@@ -14,48 +14,40 @@ from garrison_dsl.templates.tuned.work import Piece
 
 
 class Decoder:
-    """Fills `fragments`, which holds four registers for each half, sum, rep and instruction of a stage."""
+    """Fills `fragments`, which holds a stage's registers for each sum and rep: four for each instruction."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.body, self.plan = context, context.body, context.plan
-        self.per_half = context.instruction.bits
+        self.per_tile = len(self.plan.recipes[0].registers)
         self.tiles = len(self.plan.gemms) * context.tiling.reps
-        self.fragments = self.body.array("fragments", 2 * self.tiles * self.per_half, "uint32")
+        self.fragments = self.body.array("fragments", self.tiles * self.per_tile, "uint32")
 
-    def index(self, tile: Expr | int, register: Expr | int, half: int) -> Expr:
-        return op("+", op("*", op("+", half * self.tiles, tile), self.per_half), register)
+    def index(self, tile: Expr | int, register: Expr | int) -> Expr:
+        return op("+", op("*", tile, self.per_tile), register)
 
-    def decode_half(self, piece: Piece, stage: Expr, step: Expr, half: int) -> None:
+    def decode(self, piece: Piece, stage: Expr, step: Expr, instructions: range) -> None:
+        registers = range(4 * instructions.start, 4 * instructions.stop)
         for gemm in range(len(self.plan.gemms)):
-            (self._transposed if self.context.tuned.transposed else self._forward)(piece, stage, step, gemm, half)
+            if self.context.tuned.transposed:
+                for half in range(registers.start * 2 // self.per_tile, registers.stop * 2 // self.per_tile):
+                    self._transposed(piece, stage, step, gemm, half)
+                continue
+            with self.body.loop("rep", self.context.tiling.reps, "unroll") as rep:
+                values = self.read(
+                    self.plan.recipes[gemm].registers[registers.start : registers.stop], piece, stage, gemm, rep
+                )
+                for number, value in zip(registers, values):
+                    index = self.index(gemm * self.context.tiling.reps + rep, number)
+                    self.body.assign(self.body.at(self.fragments, index), value, "uint32")
 
-    def promoted_scales(self, piece: Piece, stage: Expr, gemm: int, rep: Expr, run: int) -> Sequence[Expr]:
-        recipe, context = self.plan.recipes[gemm], self.context
-        if not recipe.promoted:
-            return ()
+    def read(self, exprs: Sequence[Expr], piece: Piece, stage: Expr, gemm: int, rep: Expr) -> list[Expr]:
+        """Expressions of a recipe, for this thread's rows in one rep."""
+        context = self.context
         blob = context.warp // 4 * context.tiling.reps + rep
         row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
         return self._read(
-            recipe.promoted[run],
-            piece,
-            gemm,
-            context.blob_at(stage, gemm, blob),
-            row_block,
-            context.warp % 4,
-            context.lane,
+            exprs, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane
         )
-
-    def _forward(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
-        body, context, reps = self.body, self.context, self.context.tiling.reps
-        registers = self.plan.recipes[gemm].registers[half * self.per_half : (half + 1) * self.per_half]
-        with body.loop("rep", reps, "unroll") as rep:
-            blob = context.warp // 4 * reps + rep
-            row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
-            values = self._read(
-                registers, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane
-            )
-            for number, value in enumerate(values):
-                body.assign(body.at(self.fragments, self.index(gemm * reps + rep, number, half)), value, "uint32")
 
     def _transposed(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
         """Each warp decodes a quarter of the blob's depth, for all its rows, and transposes that 8 x 8 at a time."""
@@ -78,7 +70,7 @@ class Decoder:
             pairs = [word("permute", even, odd, order) for order in (0x5410, 0x7632)]
             body.share(*pairs)
             for upper, pair in enumerate(pairs):
-                index = self.index(gemm * 2 + chunk // 2, unit * 4 + upper * 2 + chunk % 2, half)
+                index = self.index(gemm * 2 + chunk // 2, half * 16 + unit * 4 + upper * 2 + chunk % 2)
                 body.assign(body.at(self.fragments, index), pair, "uint32")
 
     def _read(

@@ -48,15 +48,20 @@ class MainLoop:
             with body.loop("j", context.accumulators, "unroll") as j:
                 body.line(f'{body.at(self.totals, j)} = T.cast({body.at(self.sums, j)}, "float32")')
 
+    def _runs(self, depth: int) -> list[range]:
+        """A stage's instructions, in runs that cover `depth` products."""
+        count = depth // self.instruction.k
+        return [range(first, first + count) for first in range(0, BLOB_DEPTH // self.instruction.k, count)]
+
     def _plain_step(self, piece: Piece, stage: Expr, step: Expr, i: Expr, steps: Expr, previous: str) -> None:
-        """With wgmma, one half is decoded while the tensor cores still read the other."""
-        body, per_half = self.body, BLOB_DEPTH // 2 // self.instruction.k
-        for half in range(2):
-            self.decoder.decode_half(piece, stage, step, half)
-            self._issue(stage, range(half * per_half, (half + 1) * per_half), restart=False)
+        """With wgmma, one run is decoded while the tensor cores still read the one before."""
+        body, runs = self.body, self._runs(self.context.tiling.block_k)
+        for run in runs:
+            self.decoder.decode(piece, stage, step, run)
+            self._issue(stage, run, restart=False)
             if self.asynchronous:
-                body.do("wgmma_wait", 1)
-                if half == 0:
+                body.do("wgmma_wait", int(len(runs) > 1))
+                if run is runs[0]:
                     self._release(body.let("finished", previous, self.context.tiling.stages - 1), op(">", i, 0))
         if not self.asynchronous:
             self._release(stage)
@@ -68,31 +73,31 @@ class MainLoop:
             self._release(stage)
 
     def _promoting_step(self, piece: Piece, stage: Expr, step: Expr, promotion: int) -> None:
-        per_run = promotion // self.instruction.k
-        for half in range(2):
-            self.decoder.decode_half(piece, stage, step, half)
-        for run in range(BLOB_DEPTH // promotion):
-            self._issue(stage, range(run * per_run, (run + 1) * per_run), restart=True)
+        undecoded = self._runs(self.context.tiling.block_k)
+        for number, run in enumerate(self._runs(promotion)):
+            while undecoded and undecoded[0].start < run.stop:
+                self.decoder.decode(piece, stage, step, undecoded.pop(0))
+            self._issue(stage, run, restart=True)
             if self.asynchronous:
                 self.body.do("wgmma_wait", 0)
                 self._pin(self.sums, self.context.accumulators)
-            self._promote(piece, stage, run, run * promotion)
+            self._promote(piece, stage, number, number * promotion)
         self._release(stage)
 
     def _issue(self, stage: Expr, instructions: range, restart: bool) -> None:
         body, context, decoder = self.body, self.context, self.decoder
-        block_m, per_half = context.tiling.block_m, decoder.per_half // 4
+        block_m = context.tiling.block_m
 
         def operands(tile: Expr, number: int, first: Expr | int = 0) -> tuple[str, str]:
-            index = decoder.index(tile, number % per_half * 4, number // per_half)
+            index = decoder.index(tile, number * 4)
             return body.address(self.sums, tile * self.per_tile + first), body.address(decoder.fragments, index, "r")
 
         def box(number: int) -> Expr:
             return context.rows_at(stage) + number // 4 * block_m * SWIZZLE_BYTES
 
         if self.asynchronous:
-            for half in sorted({number // per_half for number in instructions}):
-                self._pin(decoder.fragments, decoder.tiles * decoder.per_half, decoder.index(0, 0, half))
+            with body.loop("tile", decoder.tiles, "unroll") as tile:
+                self._pin(decoder.fragments, 4 * len(instructions), decoder.index(tile, 4 * instructions.start))
             body.do("wgmma_fence")
             for number in instructions:
                 with body.loop("tile", decoder.tiles, "unroll") as tile:
@@ -118,7 +123,8 @@ class MainLoop:
         column_scales = {}
         for gemm in range(len(context.plan.gemms)):
             for rep in range(tiling.reps):
-                scales = self.decoder.promoted_scales(piece, stage, gemm, Int(rep), run)
+                promoted = context.plan.recipes[gemm].promoted
+                scales = self.decoder.read(promoted[run], piece, stage, gemm, Int(rep)) if promoted else ()
                 column_scales[gemm * tiling.reps + rep] = [
                     Register(body.variable("scale", s, "float32")) for s in scales
                 ]

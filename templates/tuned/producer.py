@@ -149,13 +149,16 @@ def _copy_rows(context: Context, piece: Piece, stage: Expr, step: Expr, starts: 
     per_row = context.instruction.bits  # pieces of 16 bytes in a row of a stage
     piece_in_row, rows_at_once = lane % per_row, 32 // per_row
     position = body.let("position", step * per_row + piece_in_row)
-    with body.loop("held", -(-block_m // 32), "unroll") as held, body.when(op("<", held * 32, piece.rows.count)):
-        with body.loop("trip", min(block_m, 32) // rows_at_once, "unroll") as trip:
-            owner = trip * rows_at_once + lane // per_row
-            start = Var(body.fresh("start"), low=-1)
-            body.line(f"{start} = {body.call('from_lane', body.at(starts, held), owner, dtype='int32')}")
-            present = body.let("present", op(">=", start, 0) * op("<", position, source.length * per_row // BLOB_DEPTH))
-            row = held * 32 + owner
-            swizzled = body.let("swizzled", f"{body.text(piece_in_row % 8)} ^ {body.text(row % 8)}", 7)
-            to = context.rows_at(stage) + (piece_in_row // 8 * block_m + row) * SWIZZLE_BYTES + swizzled * 16
-            body.do("copy16", to, Pointer(source.key), op("where", present, start + position, 0) * 16, present)
+    with (
+        body.loop("held", -(-block_m // 32), "unroll") as held,
+        body.when(op("<", held * 32, piece.rows.count)),
+        body.loop("trip", min(block_m, 32) // rows_at_once, "unroll") as trip,
+    ):
+        owner = trip * rows_at_once + lane // per_row
+        start = Var(body.fresh("start"), low=-1)
+        body.line(f"{start} = {body.call('from_lane', body.at(starts, held), owner, dtype='int32')}")
+        present = body.let("present", op(">=", start, 0) * op("<", position, source.length * per_row // BLOB_DEPTH))
+        row = held * 32 + owner
+        swizzled = body.let("swizzled", f"{body.text(piece_in_row % 8)} ^ {body.text(row % 8)}", 7)
+        to = context.rows_at(stage) + (piece_in_row // 8 * block_m + row) * SWIZZLE_BYTES + swizzled * 16
+        body.do("copy16", to, Pointer(source.key), op("where", present, start + position, 0) * 16, present)
