@@ -12,7 +12,7 @@ from garrison_dsl.ir.lowered import Code, Slot, bit_field
 from garrison_dsl.ir.numbers import evaluate, holds_exactly
 from garrison_dsl.ir.plan import Operand
 from garrison_dsl.ir.ranges import interval
-from garrison_dsl.ir.types import IntType
+from garrison_dsl.ir.types import all_values
 from garrison_dsl.passes.factor import code_bits
 
 
@@ -82,7 +82,7 @@ def exact_unit(operand: Operand, carrier: Carrier) -> float | None:
         if high - low > 255:
             return None
         needed = list(range(int(needed[0]) - high, int(needed[-1]) - low + 1))
-    if isinstance(carrier, IntType) and any(map(math.isnan, values)):
+    if not any(map(math.isnan, all_values(carrier))) and any(map(math.isnan, values)):
         return None
     units = (2.0**power for power in sorted(range(-8, 9), key=abs))
     return next((unit for unit in units if holds_exactly(carrier, (value / unit for value in needed))), None)

@@ -85,7 +85,7 @@ def _step_costs(
     reuse = min(-(-problem.rows // tiling.block_m), 8)
     per_instruction = BLOB_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
     issued = problem.decode_steps + problem.promote_steps * problem.sums * tiling.block_m / 2
-    if instruction.family == "wgmma":
+    if instruction.family != "mma":
         per_instruction = max(per_instruction, rates.shortest_wgmma)
     else:
         issued += 1.5 * problem.sums * BLOB_DEPTH / instruction.k * tiling.block_m / 8

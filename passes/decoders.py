@@ -46,8 +46,17 @@ def _find_decoder(values: tuple[float, ...], carrier: Carrier, zero_point: bool)
     if not found or (zero_point and found[0].gap):
         return None
     best = min(found, key=lambda decoder: (not decoder.exact, decoder.bits, _cost(decoder)))
-    _check_every_code(best, values, carrier)
+    _check_every_code(best, values, carrier, carrier.bits, 0)
     return best
+
+
+def find_narrow_decoder(values: tuple[float, ...], carrier: Carrier, lane_bits: int, shift: int) -> Decoder:
+    """For a carrier below a byte: store its own codes, and bring each to `shift` in its lane."""
+    extraction = plan_extraction(tuple(range(shift, shift + carrier.bits)), lane_bits)
+    recode = tuple(nearest_code(carrier, value) for value in values)
+    decoder = Decoder("carrier codes", extraction, recode, _each(extraction, extraction.register))
+    _check_every_code(decoder, values, carrier, lane_bits, shift)
+    return decoder
 
 
 def identity(carrier: Carrier) -> Decoder:
@@ -177,9 +186,11 @@ def count_steps(registers: tuple[Expr, ...]) -> int:
     )
 
 
-def _check_every_code(decoder: Decoder, values: tuple[float, ...], carrier: Carrier) -> None:
+def _check_every_code(
+    decoder: Decoder, values: tuple[float, ...], carrier: Carrier, lane_bits: int, shift: int
+) -> None:
     """Run the decoder on every code, each in several of a thread's places."""
-    lanes, places = 32 // carrier.bits, decoder.extraction.places
+    lanes, places = 32 // lane_bits, decoder.extraction.places
     for first in range(0, len(values) + 48, 13):
         codes = [(first + slot + slot // 16) % len(values) for slot in range(THREAD_CODES)]
         stored = sum(
@@ -188,7 +199,9 @@ def _check_every_code(decoder: Decoder, values: tuple[float, ...], carrier: Carr
         words: dict[Expr, int] = {code_word(i): stored >> 32 * i & ALL_BITS for i in range(decoder.bits)}
         for slot, code in enumerate(codes):
             register = _run(subtract(decoder.registers[slot // lanes], decoder.bias, carrier), words)
-            got = carrier.value(register >> slot % lanes * carrier.bits & (1 << carrier.bits) - 1)
+            lane = register >> slot % lanes * lane_bits & (1 << lane_bits) - 1
+            assert lane >> shift << shift == lane and lane >> shift + carrier.bits == 0, "stray bits"
+            got = carrier.value(lane >> shift)
             wanted = math.ldexp(values[code], -decoder.gap)
             assert math.isinf(wanted) or got == rounded(carrier, wanted), f"{decoder.kind}: code {code} gives {got}"
 

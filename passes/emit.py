@@ -29,6 +29,8 @@ UNROUNDED, GROUPS = "$unrounded", "$groups"
 
 def run(plan: Scheduled) -> Emitted:
     emitter = _Emitter(plan)
+    if Int(0) in plan.epilogue.tensor.shape:
+        return extend(plan, Emitted, preparation=(), programs=(), scratch=(), zeroes_output=False)
     for number, let in enumerate(plan.lets):
         emitter.temporary(f"encode_let{number}", let)
     if plan.tuned and plan.tuned.staging:

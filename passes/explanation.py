@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from garrison_dsl.ir.plan import Emitted, Tuned
 from garrison_dsl.ir.text import show
-from garrison_dsl.passes.select import scale_places
+from garrison_dsl.passes.select import describe_carriers, scale_places
 from garrison_dsl.passes.unpack import describe_precision, describe_recipe
 from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
 
@@ -36,7 +36,7 @@ def explain(plan: Emitted) -> str:
             ("tiling", str(plan.tiling)),
         ]
         rows += [(f"not {each.what}", each.why) for each in plan.dropped]
-    rows += [("scale", f"{show(scale)}: {place}") for scale, place in scale_places(plan)]
+    rows += [("scale", f"{show(scale)}: {place}") for scale, place in dict.fromkeys(scale_places(plan))]
     if plan.gemms and needs_encoding(plan):
         fused = "encoded in the GEMM's epilogue"
         rows.append(("output", fused if fused_encoding(plan) else f"stored in float32 first: {_why_not_fused(plan)}"))
@@ -51,7 +51,7 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
     instruction = next(each for each in tuned.instructions if each.family == plan.tiling.family)
     rows = [
         ("instruction", instruction.opcode(plan.tiling.block_m)),
-        ("carriers", f"row {instruction.row_carrier}, column {instruction.column_carrier}"),
+        ("carriers", describe_carriers(instruction)),
         *(("recipe", describe_recipe(recipe) + ", then transposed" * tuned.transposed) for recipe in plan.recipes),
     ]
     if plan.request.trust == "carrier":

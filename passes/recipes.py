@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier
+from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier, Instruction
 from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute, walk
 from garrison_dsl.ir.lowered import Call, Code, Slot, bit_field, real, word
 from garrison_dsl.ir.numbers import contains_type, nearest_code, rounded, unit_roundoff
@@ -24,7 +24,7 @@ from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import FLOAT32, UINT8, FloatType, IntType, TableType
 from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
-from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, identity, subtract
+from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, find_narrow_decoder, identity, subtract
 from garrison_dsl.passes.extraction import repeat
 from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
 from garrison_dsl.passes.streams import Streams
@@ -32,22 +32,24 @@ from garrison_dsl.passes.streams import Streams
 
 @dataclass
 class RecipeBuilder:
-    """`operand` is written in `coordinates`. With an 8-bit carrier it travels divided by `unit`, without its scales."""
+    """`operand` is written in `coordinates`. In a narrow carrier it travels divided by `unit`, without its scales."""
 
     operand: Operand
     coordinates: Coordinates
-    carrier: Carrier
+    instruction: Instruction
     unit: float
     promotion: int | None
-    streams: Streams = field(init=False)
 
     def __post_init__(self) -> None:
-        self.streams = Streams(self.coordinates)
+        self.streams, self.carrier = Streams(self.coordinates), self.instruction.column_carrier
 
     def build(self, short: bool) -> Recipe:
         form, values = self.operand.form, core_values(self.operand)
         if short and form and values and _zero_is_exact(form, values, self.carrier):
             scaled = tuple(value / self.unit for value in values)
+            if self.carrier.bits < 8:
+                place = self.instruction.bits, self.instruction.shift(self.carrier)
+                return self._short(form, scaled, find_narrow_decoder(scaled, self.carrier, *place))
             if decoder := find_decoder(scaled, self.carrier, form.zero is not None):
                 return self._short(form, scaled, decoder)
         return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
@@ -93,9 +95,10 @@ class RecipeBuilder:
         )
         held = held if form.zero is None else op("-", held, form.zero)
         scale = product(*map(_as_real, form.scales)) if form.scales else Real(1.0)
-        if carrier.bits == 8 or isinstance(carrier, IntType):
+        if carrier.bits <= 8 or isinstance(carrier, IntType):
             multiplier = self.unit * 2.0**decoder.gap
             matches = self._matches(form, product(held, Real(multiplier), scale), 2.0**-20, 0.0)
+            matches = matches * op(">=", scale, 0.0) if self.instruction.scale else matches
             return self._recipe(
                 decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0
             )
@@ -184,12 +187,34 @@ class RecipeBuilder:
             faults = faults + _unless(op("==", _as_real(self.operand.unsorted), _as_real(self.operand.value)))
         return faults
 
+    def _scales(self) -> tuple[tuple[Expr, Expr], ...]:
+        """Those that are not applied in the registers."""
+        scales, block = self.operand.form.scales if self.operand.form else (), self.instruction.scale
+        run = self.instruction.scale_depth if block else self.promotion
+        if run is None or not (block or scales):
+            return ()
+
+        def value(depth: int, which: int) -> Expr:
+            if block is None:
+                return self.streams.value(product(*map(_as_real, scales)), depth, which)
+            codes: Expr = Int(0)
+            for byte, place in enumerate(range(depth, depth + run, block.grain)):
+                code = (
+                    self.streams.code(Code(scales[0], block.type), 8, place, which)
+                    if scales
+                    else nearest_code(block.type, 1)
+                )
+                codes = word("deposit", codes, code, 8 * byte)
+            return codes
+
+        return tuple((value(depth, 0), value(depth, 1)) for depth in range(0, BLOB_DEPTH, run))
+
     def _place(self, number: int) -> tuple[int, int]:
         """The depth in the blob at which a register starts, and which of the thread's rows it belongs to."""
-        return number // 2 * (128 // self.carrier.bits), number % 2
+        return number // 2 * (128 // self.instruction.bits), number % 2
 
     def _each(self, register: Callable[[int], Expr]) -> tuple[Expr, ...]:
-        return tuple(register(number) for number in range(2 * self.carrier.bits))
+        return tuple(register(number) for number in range(2 * self.instruction.bits))
 
     def _recipe(
         self,
@@ -201,14 +226,10 @@ class RecipeBuilder:
         faults: Expr,
         roundings: int,
     ) -> Recipe:
-        form, promoted = self.operand.form, []
-        if self.promotion and form and form.scales:
-            for depth in range(0, BLOB_DEPTH, self.promotion):
-                scale = product(*map(_as_real, form.scales))
-                promoted.append((self.streams.value(scale, depth, 0), self.streams.value(scale, depth, 1)))
+        scales = self._scales()
         return Recipe(
             *(kind, self.coordinates, self.carrier, simplify(code), len(places[0]), places),
-            *(tuple(self.streams.streams), registers, tuple(promoted), multiplier, faults, int(roundings)),
+            *(tuple(self.streams.streams), registers, scales, multiplier, faults, int(roundings)),
             steps=count_steps(registers) / len(registers),
         )
 

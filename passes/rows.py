@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-from garrison_dsl.hardware.instructions import Carrier
+from garrison_dsl.hardware.instructions import Carrier, Instruction
 from garrison_dsl.ir.addresses import flat_index, locate
 from garrison_dsl.ir.expr import Expr, Int, Segment, constant, op, substitute, walk
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.ir.lowered import Axis, Slot, Within, guarded
+from garrison_dsl.ir.lowered import Axis, Code, Slot, Within, guarded, word
+from garrison_dsl.ir.numbers import nearest_code
 from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import Elementwise, Factored, Matrices, RowSource, product
+from garrison_dsl.ir.plan import Elementwise, Factored, Matrices, Operand, RowSource, product
 from garrison_dsl.ir.simplify import Linear, at, grain, simplify
 from garrison_dsl.ir.text import show
 
@@ -55,43 +56,65 @@ def find_matrices(plan: Factored) -> Matrices:
 
 
 def row_source(
-    plan: Factored, matrices: Matrices, carrier: Carrier, value: Expr, scales: tuple[Expr, ...]
+    plan: Factored, matrices: Matrices, instruction: Instruction, value: Expr, scales: tuple[Expr, ...]
 ) -> tuple[RowSource, Elementwise | None]:
     """Rows are copied from where they lie if they are dense runs of the carrier, and are staged otherwise."""
-    operand = plan.row_operands[0]
+    operand, carrier = plan.row_operands[0], instruction.row_carrier
     axis, length, present = operand.along, constant(operand.along.extent), operand.guard
-    per_copy = COPY_BYTES * 8 // carrier.bits
+    per_copy, (scale, scale_grain) = COPY_BYTES * 8 // instruction.bits, _scale_word(operand, instruction, scales)
     start, staging = _dense_start(plan, value, carrier, axis), None
-    if isinstance(value, Slot) and start is not None and length % per_copy == 0:
+    if isinstance(value, Slot) and start is not None and length % per_copy == 0 and carrier.bits == instruction.bits:
         key = locate(plan.tensors[value.tensor], value).key
+    elif carrier.bits < 8:
+        # Such a carrier exists only on the chip.
+        code = guarded(present, Code(value, carrier))
+        return RowSource("", Int(0), Int(1), length, None, scale, scale_grain, code), None
     else:
-        used = tuple(each for each in plan.rows if each.name in value.indices | present.indices)
-        key, length = STAGED, -(-length // per_copy) * per_copy
-        padded = Axis(axis.name, Int(length))
-        inside = simplify(op("<", padded, axis.extent))
-        if inside != Int(1):
-            value = substitute(value, {axis: Within(padded, axis.extent)})
-        shape = (*(each.extent for each in used), Int(length))
-        tensor = Tensor(STAGED, Format.plain(carrier, len(shape)), shape)
-        staging = Elementwise(tensor, (*used, padded), guarded(present * inside, value), overflows=carrier.bits == 16)
-        start, present = simplify(flat_index(used, shape[:-1]) * length), Int(1)
+        staging = _staging(plan, value, carrier, -(-length // per_copy) * per_copy)
+        key, length, present = STAGED, constant(staging.axes[-1].extent), Int(1)
+        start = simplify(flat_index(staging.axes[:-1], staging.tensor.shape[:-1]) * length)
     by_tiles = plan.request.target.bulk_copies and matrices.kind != "routed" and present == Int(1)
     pitch = _pitch(plan, start, length) if by_tiles else None
-    scale = guarded(operand.guard, product(*scales)) if scales else None
-    scale_grain = math.gcd(BLOB_DEPTH, *(grain(each, axis) for each in scales))
     return RowSource(key, start, present, length, pitch, scale, scale_grain), staging
+
+
+def _staging(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elementwise:
+    """A dense copy in the carrier, with each row padded with zeros to `length`."""
+    axis, present = plan.row_operands[0].along, plan.row_operands[0].guard
+    used = tuple(each for each in plan.rows if each.name in value.indices | present.indices)
+    padded = Axis(axis.name, Int(length))
+    inside = simplify(op("<", padded, axis.extent))
+    if inside != Int(1):
+        value = substitute(value, {axis: Within(padded, axis.extent)})
+    shape = (*(each.extent for each in used), Int(length))
+    tensor = Tensor(STAGED, Format.plain(carrier, len(shape)), shape)
+    return Elementwise(tensor, (*used, padded), guarded(present * inside, value), overflows=carrier.bits == 16)
+
+
+def _scale_word(operand: Operand, instruction: Instruction, scales: tuple[Expr, ...]) -> tuple[Expr | None, int]:
+    """The word for the run that starts at the summed index, and the run's length."""
+    axis, block = operand.along, instruction.scale
+    if block is None:
+        scale = word("as_bits", op("*", guarded(operand.guard, product(*scales)), 1.0)) if scales else None
+        return scale, math.gcd(BLOB_DEPTH, *(grain(each, axis) for each in scales))
+    code = guarded(operand.guard, Code(scales[0], block.type)) if scales else Int(nearest_code(block.type, 1))
+    last, codes = (constant(axis.extent) - 1) // block.grain, Int(0)
+    for byte in range(instruction.scale_depth // block.grain):
+        place = op("min", axis // block.grain + byte, last) * block.grain
+        codes = word("deposit", codes, substitute(code, {axis: place}), 8 * byte)
+    return codes, instruction.scale_depth
 
 
 def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:
     """The element at which a row starts, if the row is an aligned, dense run of the carrier type."""
     if not isinstance(value, Slot) or value.type != carrier:
         return None
-    index = locate(plan.tensors[value.tensor], value).element_index
-    if index is None:
-        return None
-    start = at(index, {axis: Int(0)})
-    dense = Linear.of(index - start).terms == {axis: 1}
-    return start if dense and Linear.of(start).divisor * carrier.bits % (8 * COPY_BYTES) == 0 else None
+    place = locate(plan.tensors[value.tensor], value)
+    bit = simplify(place.byte() * 8 + place.shift)
+    first = at(bit, {axis: Int(0)})
+    step = Linear.of(bit - first)
+    dense = step.terms == {axis: carrier.bits} and not step.constant
+    return simplify(first // carrier.bits) if dense and Linear.of(first).divisor % (8 * COPY_BYTES) == 0 else None
 
 
 def _pitch(plan: Factored, start: Expr, length: int) -> int | None:

@@ -21,7 +21,7 @@ from garrison_dsl.passes.costs import Problem, estimate
 from garrison_dsl.templates import general
 from garrison_dsl.templates.tuned.kernel import consumer_registers
 from garrison_dsl.templates.tuned.producer import threads_copy
-from garrison_dsl.templates.tuned.shared import SharedMemory, fused_encoding
+from garrison_dsl.templates.tuned.shared import TENSOR_COLUMNS, SharedMemory, fused_encoding, tensor_columns
 
 CPU_TILING = Tiling(block_m=96, block_n=64, block_k=512, consumers=1)
 GENERAL_TILING = Tiling(block_m=32, block_n=32, block_k=64, consumers=128)
@@ -85,6 +85,8 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
             why = f"shared memory: needs {size} bytes, and a block has {room}"
         elif needed > available:
             why = f"registers: needs about {needed}, and a thread has {available}"
+        elif tiling.family == "tcgen05" and (columns := tensor_columns(plan, tiling)[1]) > TENSOR_COLUMNS:
+            why = f"tensor memory: needs {columns} columns, and a block has {TENSOR_COLUMNS}"
         elif not 2 <= stages <= 32:
             why = "stages: the ring needs 2 to 32"
         elif encoding and tiling.block_n % constant(encoding.run):
@@ -129,7 +131,7 @@ def problem_of(plan: Packed, tuned: Tuned) -> Problem:
         used = max(round(matrices.count * (1 - (1 - 1 / matrices.count) ** rows)), 1)
         each = min(rows, math.ceil(rows / used + math.sqrt(rows / used)))  # with room for an uneven spread
     grid = min(max(8, 1 << each.bit_length() >> 2), 128)  # nearby sizes share one ranking
-    scales = bool(plan.recipes[0].promoted) + (tuned.source.scale is not None)
+    scales = bool(plan.recipes[0].scales) + (tuned.source.scale is not None)
     per_promotion = max(scales, 1) + 2 * tuned.instruction.sums_integers
     return Problem(
         matrices=used,
@@ -148,9 +150,10 @@ def problem_of(plan: Packed, tuned: Tuned) -> Problem:
 def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
     target = plan.request.target
     busy = threads_copy(tuned) or tuned.source.scale is not None
-    all_reps = (2,) if tuned.transposed else (1, 2)
-    for instruction, block_m, groups, reps in itertools.product(tuned.instructions, BLOCK_MS, (1, 2, 4), all_reps):
-        for resident in (1, 2, 3, 4):
+    uses_tensor_memory = tuned.instruction.family == "tcgen05"
+    all_reps, block_ms = (2,) if tuned.transposed or uses_tensor_memory else (1, 2), BLOCK_MS[uses_tensor_memory:]
+    for instruction, block_m, groups, reps in itertools.product(tuned.instructions, block_ms, (1, 2, 4), all_reps):
+        for resident in (1,) if uses_tensor_memory else (1, 2, 3, 4):
             tiling = Tiling(
                 block_m, BLOB_ROWS * groups * reps, block_k, 128 * groups, 2, 32, instruction.family, resident
             )
@@ -215,7 +218,7 @@ def _meet_pins(
         dropped = [(tiling, why) for tiling, why in dropped if getattr(tiling, name) == pin.value]
         if pin.value not in possible:
             message = f"{name} = {pin.value} cannot be met by {where}" + (f" ({dropped[0][1]})" if dropped else "")
-            raise error(message, f"use {' or '.join(map(str, possible))}, or remove the pin", pin.span)
+            raise error(message, f"use one of {', '.join(map(str, possible))}, or remove the pin", pin.span)
         fit = [tiling for tiling in fit if getattr(tiling, name) == pin.value]
     return fit
 

@@ -28,7 +28,7 @@ def verify(plan: Unpacked) -> None:
     for recipe in plan.recipes:
         places = sorted(place for code in recipe.places for place in code)
         assert places == list(range(THREAD_CODES * recipe.bits)), "every stored bit belongs to one code"
-        assert len(recipe.registers) == 2 * recipe.carrier.bits
+        assert len(recipe.registers) in (8, 16, 32)
 
 
 def describe(plan: Unpacked) -> list[str]:
@@ -67,7 +67,7 @@ def _recipe(plan: Selected, tuned: Tuned, number: int) -> Recipe:
         form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
     value, unsorted = rename(operand.value), rename(operand.unsorted)
     renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
-    builder = RecipeBuilder(renamed, coordinates, carrier, tuned.column_units[number], tuned.promotion)
+    builder = RecipeBuilder(renamed, coordinates, tuned.instruction, tuned.column_units[number], tuned.promotion)
     recipe = builder.build(short=plan.request.trust == "recipe")
 
     # Either direction may use this packing, and the transposed one applies each packed row's scale in registers.
@@ -103,7 +103,7 @@ def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
     instruction, carrier = plan.tuned.instruction, plan.tuned.instruction.column_carrier
     if instruction.accumulator_bits < 24:
         relative += (plan.tuned.promotion or depth) * 2.0 ** (1 - instruction.accumulator_bits)
-    if not isinstance(carrier, FloatType) or carrier.bits == 8:
+    if not isinstance(carrier, FloatType) or carrier.bits <= 8:
         return Precision(relative, _SMALLEST_FLOAT32)
     row = plan.row_operands[0].value
     row_rounds = not (isinstance(row, Slot) and contains_type(carrier, row.type))

@@ -1,33 +1,45 @@
-"""Tensor-core instructions. Weights are the register operand, so the product is computed transposed."""
+"""Tensor-core instructions. The column operand is their first, so the product is computed transposed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
-from garrison_dsl.ir.types import BFLOAT16, E4M3, E5M2, FLOAT16, INT8, FloatType, IntType
+from garrison_dsl.ir.types import BFLOAT16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FLOAT16, INT8, FloatType, IntType
 from garrison_dsl.layout import Layout
 
 Carrier = FloatType | IntType
-Family = Literal["wgmma", "mma"]
+Family = Literal["wgmma", "mma", "tcgen05"]
 
-PTX_NAMES: dict[Carrier, str] = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
+PTX_NAMES: dict[object, str] = {
+    **{FLOAT16: "f16", BFLOAT16: "bf16", INT8: "s8"},
+    **{E4M3: "e4m3", E5M2: "e5m2", E2M3: "e2m3", E3M2: "e3m2", E2M1: "e2m1"},
+}
+_SCALE_NAMES = {E8M0: "ue8m0", E4M3: "ue4m3"}
+
+
+@dataclass(frozen=True)
+class BlockScale:
+    """The instruction itself multiplies each `grain` products by one scale of each operand. It ignores their signs."""
+
+    type: FloatType
+    grain: int
 
 
 @dataclass(frozen=True)
 class Instruction:
     family: Family
-    column_carrier: Carrier  # the operand in registers: 16 rows a warp
-    row_carrier: Carrier  # the operand in shared memory
+    column_carrier: Carrier
+    row_carrier: Carrier
+    bits: int  # the room that an element takes, in registers and in shared memory
     macs_per_clock: int  # of one multiprocessor
     accumulator_bits: int = 24  # of precision, while products are added inside the tensor core
+    kind: str = ""
+    scale: BlockScale | None = None
 
     def __post_init__(self) -> None:
-        assert self.column_carrier.bits == self.row_carrier.bits
-
-    @property
-    def bits(self) -> int:
-        return self.column_carrier.bits
+        assert max(self.column_carrier.bits, self.row_carrier.bits) <= self.bits
+        assert self.scale is None or self.k % self.scale.grain == 0
 
     @property
     def k(self) -> int:
@@ -38,29 +50,69 @@ class Instruction:
         return isinstance(self.column_carrier, IntType)
 
     @property
+    def scale_depth(self) -> int:
+        """How many products one 32-bit word of block scales covers."""
+        return 4 * self.k if self.family == "tcgen05" else self.k
+
+    @property
     def fragment(self) -> Layout:
-        """(lane, value) to row + 16 * k, for the register operand. Values fill four registers in order."""
+        """(lane, value) to row + 16 * k, for a warp's part of the column operand. Values fill four registers."""
         packed = 32 // self.bits
         return Layout(((4, 8), (packed, 2, 2)), ((16 * packed, 1), (16, 8, 64 * packed)))
 
+    def shift(self, carrier: Carrier) -> int:
+        """Where a code starts in its room: in a byte, FP6 takes the low six bits and FP4 the top four of those."""
+        return 6 - carrier.bits if carrier.bits < self.bits else 0
+
+    def describe(self, carrier: Carrier) -> str:
+        return f"{carrier}{' in a byte' * (carrier.bits < self.bits)}"
+
     def shape(self, block_m: int | str = "N") -> str:
-        return f"m64n{block_m}k{self.k}" if self.family == "wgmma" else f"m16n8k{self.k}"
+        return {"wgmma": f"m64n{block_m}", "mma": "m16n8", "tcgen05": f"m128n{block_m}"}[self.family] + f"k{self.k}"
 
     def opcode(self, block_m: int | str = "N") -> str:
         total = "s32" if self.sums_integers else "f32"
         types = f"{total}.{PTX_NAMES[self.column_carrier]}.{PTX_NAMES[self.row_carrier]}"
+        kind = f".kind::{self.kind}{'.block_scale' * bool(self.scale)}" if self.kind else ""
+        if self.family == "tcgen05":
+            return f"tcgen05.mma.cta_group::1{kind}"
         if self.family == "wgmma":
             return f"wgmma.mma_async.sync.aligned.{self.shape(block_m)}.{types}"
-        return f"mma.sync.aligned.{self.shape()}.row.col.{types}.{total}"
+        if self.scale is None:
+            return f"mma.sync.aligned{kind}.{self.shape()}.row.col.{types}.{total}"
+        vector, scale = f"scale_vec::{self.k // self.scale.grain}X", _SCALE_NAMES[self.scale.type]
+        return f"mma.sync.aligned{kind}.{vector}.{self.shape()}.row.col.{types}.{total}.{scale}"
 
 
-def wide(family: Family, rate: int) -> tuple[Instruction, ...]:
-    return tuple(Instruction(family, carrier, carrier, rate) for carrier in (BFLOAT16, FLOAT16))
+_FP8 = (E4M3, E5M2)
+_NARROW_FIRST = (E2M1, E2M3, E3M2, *_FP8)
+_MX = BlockScale(E8M0, 32)
 
 
-def integer(family: Family, rate: int) -> tuple[Instruction, ...]:
-    return (Instruction(family, INT8, INT8, rate),)
+def wide(family: Family, rate: int, kind: str = "") -> tuple[Instruction, ...]:
+    return tuple(Instruction(family, each, each, 16, rate, kind=kind) for each in (BFLOAT16, FLOAT16))
 
 
-def fp8(family: Family, rate: int, accumulator_bits: int) -> tuple[Instruction, ...]:
-    return tuple(Instruction(family, a, b, rate, accumulator_bits) for a in (E4M3, E5M2) for b in (E4M3, E5M2))
+def integer(family: Family, rate: int, kind: str = "") -> tuple[Instruction, ...]:
+    return (Instruction(family, INT8, INT8, 8, rate, kind=kind),)
+
+
+def fp8(family: Family, rate: int, accumulator_bits: int = 24, kind: str = "") -> tuple[Instruction, ...]:
+    return tuple(Instruction(family, a, b, 8, rate, accumulator_bits, kind) for a in _FP8 for b in _FP8)
+
+
+def mma_below_a_byte(rate: int) -> tuple[Instruction, ...]:
+    """SM120's forms of mma.sync, best first."""
+    pairs = [(a, b) for a in _NARROW_FIRST for b in _NARROW_FIRST]
+    return (
+        Instruction("mma", E2M1, E2M1, 4, 2 * rate, kind="mxf4", scale=_MX),
+        Instruction("mma", E2M1, E2M1, 4, 2 * rate, kind="mxf4nvf4", scale=BlockScale(E4M3, 16)),
+        *(Instruction("mma", a, b, 8, rate, kind="mxf8f6f4", scale=_MX) for a, b in pairs),
+        *(Instruction("mma", a, b, 8, rate, kind="f8f6f4") for a, b in pairs if min(a.bits, b.bits) < 8),
+    )
+
+
+def tensor_memory(rate: int) -> tuple[Instruction, ...]:
+    """FP4 and FP6 travel as FP8 here, which holds them exactly and runs at the same rate as the mixed kinds."""
+    scaled = (Instruction("tcgen05", a, b, 8, 2 * rate, kind="mxf8f6f4", scale=_MX) for a in _FP8 for b in _FP8)
+    return (*wide("tcgen05", rate, "f16"), *scaled, *fp8("tcgen05", 2 * rate, kind="f8f6f4"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.instructions import Instruction, fp8, integer, wide
+from garrison_dsl.hardware.instructions import Instruction, fp8, integer, mma_below_a_byte, tensor_memory, wide
 
 KIB = 1024
 
@@ -58,7 +58,7 @@ _ROWS = (
         dram_bytes_per_us=3.0e6,
     ),
     Target(
-        *("sm100", "cuda", 100, "sm_100a", _AMPERE),
+        *("sm100", "cuda", 100, "sm_100a", tensor_memory(4096) + integer("tcgen05", 8192, "i8")),
         bulk_copies=True,
         moves_registers=True,
         converts_fp8=True,
@@ -67,7 +67,13 @@ _ROWS = (
         dram_bytes_per_us=7.0e6,
     ),
     Target(
-        *("sm120", "cuda", 120, "sm_120a", _ADA),
+        *(
+            "sm120",
+            "cuda",
+            120,
+            "sm_120a",
+            wide("mma", 256) + integer("mma", 1024) + mma_below_a_byte(1024) + fp8("mma", 1024),
+        ),
         converts_fp8=True,
         shared_bytes=100 * KIB,
         threads=1536,

@@ -62,7 +62,7 @@ class Recipe:
     places: tuple[tuple[int, ...], ...]  # for each of a thread's 32 codes, where its bits lie in the thread's words
     streams: tuple[Stream, ...]
     registers: tuple[Expr, ...]  # for both halves, in terms of `code_word` and `stream_word`
-    promoted: tuple[tuple[Expr, Expr], ...]  # for each run between promotions, the scale of a thread's two rows
+    scales: tuple[tuple[Expr, Expr], ...]  # of a thread's two rows, for each run: reals, or words of block scales
     multiplier: float  # restores what the registers leave out
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
     roundings: int

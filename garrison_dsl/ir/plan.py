@@ -140,15 +140,16 @@ class Matrices:
 
 @dataclass(frozen=True)
 class RowSource:
-    """Where the row operand's carrier values lie: each row is a dense run of one tensor."""
+    """Where the row operand's carrier values lie: each row is a dense run of one tensor, unless `code` is set."""
 
     key: str
     start: Expr  # of a row, in elements
     present: Expr
     length: int
     pitch: int | None  # if the rows are evenly spaced, so that the copy engine can fetch them
-    scale: Expr | None = None  # applied to partial sums
+    scale: Expr | None = None  # a word for each `scale_grain` steps: a float32 to promote by, or block scales' codes
     scale_grain: int = 128
+    code: Expr | None = None  # set where nothing can be copied, so that producers compute each element's code
 
 
 @dataclass(frozen=True)

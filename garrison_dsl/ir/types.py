@@ -108,6 +108,8 @@ FLOAT32 = FloatType(8, 23, 127, "ieee")
 E4M3 = FloatType(4, 3, 7, "fn")
 E5M2 = FloatType(5, 2, 15, "ieee")
 E2M1 = FloatType(2, 1, 1, "finite")
+E2M3 = FloatType(2, 3, 1, "finite")
+E3M2 = FloatType(3, 2, 3, "finite")
 E8M0 = FloatType(8, 0, 127, "fn", signed=False)
 INT8, INT32, INT64 = IntType(8, True), IntType(32, True), IntType(64, True)
 UINT8, UINT16, UINT32 = IntType(8, False), IntType(16, False), IntType(32, False)
@@ -117,8 +119,8 @@ FLOAT_TYPES: dict[str, FloatType] = {
     "bfloat16": BFLOAT16,
     "float32": FLOAT32,
     "float4_e2m1fn": E2M1,
-    "float6_e2m3fn": FloatType(2, 3, 1, "finite"),
-    "float6_e3m2fn": FloatType(3, 2, 3, "finite"),
+    "float6_e2m3fn": E2M3,
+    "float6_e3m2fn": E3M2,
     "float8_e4m3fn": E4M3,
     "float8_e4m3fnuz": FloatType(4, 3, 8, "fnuz"),
     "float8_e5m2": E5M2,

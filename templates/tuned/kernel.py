@@ -12,6 +12,7 @@ from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.instruction import instruction_source
+from garrison_dsl.templates.tuned import tensor_memory
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
 from garrison_dsl.templates.tuned.multiply import MainLoop
@@ -48,9 +49,13 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
     # Taken from one lane, so that the compiler knows that the whole warp agrees on it.
     warp = body.let("warp", body.call("from_lane", thread // 32, 0, dtype="int32"), tiling.threads // 32 - 1)
     context = Context(body, plan, tuned, shared, base, warp, body.let("lane", thread % 32))
-    body.prelude = ['#include "garrison/pipeline.h"', instruction_source(context.instruction, tiling.block_m)]
+    uses_tensor_memory = tiling.family == "tcgen05"
+    header = "tensor_memory" if uses_tensor_memory else "pipeline"
+    body.prelude = [f'#include "garrison/{header}.h"', instruction_source(context.instruction, tiling.block_m)]
     if not threads_copy(tuned):
         declare_tensor_map(context, plan.row_count)
+    if uses_tensor_memory:
+        tensor_memory.set_up(context)
     with body.when(op("==", thread, 32)):
         with body.loop("stage", tiling.stages, "unroll") as stage:
             body.do("barrier_init", context.full(stage), arrivals(tuned))
@@ -73,9 +78,13 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
         if moves_registers:
             body.do("claim_registers", registers)
         context = replace(context, warp=Var(str(warp), consumer_warps - 1))
-        loop = MainLoop(context)
+        loop = (tensor_memory.TensorMemoryLoop if uses_tensor_memory else MainLoop)(context)
         with work.pieces() as piece:
             loop.write(piece)
             with body.when(write_reduction(context, work, piece, loop.totals)):
                 epilogue = Epilogue(context, row_map, piece, loop.totals)
-                epilogue.encode(encoding) if encoding else epilogue.store(output)
+                if encoding:
+                    epilogue.encode(encoding)
+                else:
+                    epilogue.store(output)
+        loop.finish()

@@ -1,9 +1,9 @@
-"""The consumers' main loop, for either family of instructions."""
+"""The consumers' main loop, for the instructions that take the weights from registers."""
 
 from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.lowered import Register, real
+from garrison_dsl.ir.lowered import Register, real, word
 from garrison_dsl.ir.packing import BLOB_DEPTH
 from garrison_dsl.ir.plan import product
 from garrison_dsl.templates.tuned.context import Context, Ring
@@ -22,7 +22,7 @@ class MainLoop:
         self.per_tile = context.tiling.block_m // 2
         self.ring, self.decoder = Ring(context, phase=0), Decoder(context)
         self.totals = self.sums = self.body.array("acc", context.accumulators, "float32")
-        if self.instruction.bits == 8:
+        if context.tuned.promotion or self.instruction.sums_integers:
             dtype = "int32" if self.instruction.sums_integers else "float32"
             self.sums = self.body.array("partial_sums", context.accumulators, dtype)
 
@@ -30,7 +30,7 @@ class MainLoop:
         body, context, promotion = self.body, self.context, self.context.tuned.promotion
         body.clear(self.totals if promotion else self.sums, context.accumulators)
         steps = body.let("live_steps", piece.steps * piece.rows.valid)
-        previous = body.variable("previous_stage", 0)
+        previous = body.variable("previous_stage", 0) if self.asynchronous and not promotion else ""
         with body.loop("i", steps) as i:
             stage, phase = self.ring.take()
             body.do("barrier_wait", context.full(stage), phase)
@@ -44,8 +44,16 @@ class MainLoop:
         if self.asynchronous and not promotion:
             body.do("wgmma_wait", 0)
             self._pin(self.sums, context.accumulators)
-        if self.sums != self.totals and not promotion:
-            with body.loop("j", context.accumulators, "unroll") as j:
+        if not promotion:
+            self._convert_sums()
+
+    def finish(self) -> None:
+        """After the block's last piece."""
+
+    def _convert_sums(self) -> None:
+        body = self.body
+        if self.sums != self.totals:
+            with body.loop("j", self.context.accumulators, "unroll") as j:
                 body.line(f'{body.at(self.totals, j)} = T.cast({body.at(self.sums, j)}, "float32")')
 
     def _runs(self, depth: int) -> list[range]:
@@ -58,7 +66,7 @@ class MainLoop:
         body, runs = self.body, self._runs(self.context.tiling.block_k)
         for run in runs:
             self.decoder.decode(piece, stage, step, run)
-            self._issue(stage, run, restart=False)
+            self._issue(piece, stage, run, restart=False)
             if self.asynchronous:
                 body.do("wgmma_wait", int(len(runs) > 1))
                 if run is runs[0]:
@@ -77,14 +85,14 @@ class MainLoop:
         for number, run in enumerate(self._runs(promotion)):
             while undecoded and undecoded[0].start < run.stop:
                 self.decoder.decode(piece, stage, step, undecoded.pop(0))
-            self._issue(stage, run, restart=True)
+            self._issue(piece, stage, run, restart=True)
             if self.asynchronous:
                 self.body.do("wgmma_wait", 0)
                 self._pin(self.sums, self.context.accumulators)
             self._promote(piece, stage, number, number * promotion)
         self._release(stage)
 
-    def _issue(self, stage: Expr, instructions: range, restart: bool) -> None:
+    def _issue(self, piece: Piece, stage: Expr, instructions: range, restart: bool) -> None:
         body, context, decoder = self.body, self.context, self.decoder
         block_m = context.tiling.block_m
 
@@ -108,6 +116,9 @@ class MainLoop:
         if restart:
             body.clear(self.sums, context.accumulators)
         lane = context.lane
+        weight_scales = {
+            number: self._weight_scales(piece, stage, number) for number in instructions if self.instruction.scale
+        }
         for pair in sorted({number // 2 for number in instructions}):
             swizzled = body.let("swizzled", f"{body.text(lane // 8 + pair % 2 * 4)} ^ {body.text(lane % 8)}", 7)
             with body.loop("band", block_m // 8, "unroll") as band:
@@ -115,15 +126,47 @@ class MainLoop:
                 address = box(2 * pair) + (band * 8 + lane % 8) * SWIZZLE_BYTES + swizzled * 16
                 body.do("load_matrices", body.address(rows, access="w"), address)
                 for number in (each for each in instructions if each // 2 == pair):
+                    row_scales = self._row_scales(stage, number, band, rows) if weight_scales else None
                     with body.loop("tile", decoder.tiles, "unroll") as tile:
-                        body.do("mma", *operands(tile, number, band * 4), body.address(rows, number % 2 * 2, "r"))
+                        scales = (body.at(weight_scales[number], tile), row_scales) if row_scales else ()
+                        body.do(
+                            "mma", *operands(tile, number, band * 4), body.address(rows, number % 2 * 2, "r"), *scales
+                        )
+
+    def _weight_scales(self, piece: Piece, stage: Expr, number: int) -> str:
+        """A word for each tile. Of the four lanes that share two rows, the first two hand in one row's each."""
+        body, context, reps = self.body, self.context, self.context.tiling.reps
+        words = body.array("weight_scales", self.decoder.tiles, "uint32")
+        for gemm, recipe in enumerate(context.plan.recipes):
+            with body.loop("rep", reps, "unroll") as rep:
+                both = self.decoder.read(recipe.scales[number], piece, stage, gemm, rep)
+                own = word("permute", *both, context.lane % 2 * 0x4444 + 0x3210)
+                body.assign(body.at(words, gemm * reps + rep), own, "uint32")
+        return words
+
+    def _row_scales(self, stage: Expr, number: int, band: Expr, rows: str) -> Expr:
+        """The instruction ignores a scale's sign, so a negative one is moved onto the FP4 codes that it covers."""
+        body, context, block = self.body, self.context, self.instruction.scale
+        array, row = (
+            body.array("row_scales", 1, "uint32"),
+            number * context.tiling.block_m + band * 8 + context.lane // 4,
+        )
+        body.do("read_shared", body.address(array, access="w"), context.scales_at(stage) + row * 4, 4)
+        scales = Register(f"{array}[0]", "uint32")
+        if not block or not block.type.signed:
+            return scales
+        for half in range(2):
+            signs = word("permute", scales, 0, (context.lane % 4 // 2 + 2 * half + 8) * 0x1111)
+            codes = body.at(rows, number % 2 * 2 + half)
+            body.assign(codes, word("flip", Register(codes, "uint32"), word("and_or", signs, 0x88888888, 0)), "uint32")
+        return word("and_or", scales, 0x7F7F7F7F, 0)
 
     def _promote(self, piece: Piece, stage: Expr, run: int, depth: int) -> None:
         body, context, tiling, source = self.body, self.context, self.context.tiling, self.context.tuned.source
         column_scales = {}
         for gemm in range(len(context.plan.gemms)):
             for rep in range(tiling.reps):
-                promoted = context.plan.recipes[gemm].promoted
+                promoted = context.plan.recipes[gemm].scales
                 scales = self.decoder.read(promoted[run], piece, stage, gemm, Int(rep)) if promoted else ()
                 column_scales[gemm * tiling.reps + rep] = [
                     Register(body.variable("scale", s, "float32")) for s in scales

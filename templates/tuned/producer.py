@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute
-from garrison_dsl.ir.lowered import Pointer, Register, Var, word
+from garrison_dsl.ir.lowered import Pointer, Register, Var, guarded, word
 from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, Packing
 from garrison_dsl.ir.plan import Tuned
 from garrison_dsl.ir.program import TensorMap
+from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context, Ring
 from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
 from garrison_dsl.templates.tuned.work import Piece, Work
@@ -42,7 +43,7 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
         ring, turn = Ring(context, phase=1), body.variable("warp_turn", 0) if warps > 1 else None
         with work.pieces() as piece, body.when(piece.rows.valid):
             held = _held_rows(context, work, piece) if busy else []
-            starts = _row_starts(context, held) if threads_copy(context.tuned) else None
+            starts = _row_starts(context, held) if threads_copy(context.tuned) and source.code is None else None
             with body.loop("i", piece.steps) as i:
                 (stage, phase), mine = ring.take(), Int(1)
                 if turn:
@@ -51,7 +52,7 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
                     mine = op("==", now, warp)
                 with body.when(mine):
                     step = body.let("k_block", piece.first_step + i, context.steps - 1)
-                    _fill(context, piece, stage, phase, step, held, starts)
+                    _fill(context, work, piece, stage, phase, step, held, starts)
         if threads_copy(context.tuned):
             body.do("finish_copies")
 
@@ -74,6 +75,7 @@ def _row_starts(context: Context, held: list[dict[Expr, Expr]]) -> str:
 
 def _fill(
     context: Context,
+    work: Work,
     piece: Piece,
     stage: Expr,
     phase: Expr,
@@ -83,21 +85,30 @@ def _fill(
 ) -> None:
     body, tiling, lane, full = context.body, context.tiling, context.lane, context.full(stage)
     bulk = context.plan.request.target.bulk_copies
+    by_tiles, scales_in_chunks = (
+        not threads_copy(context.tuned),
+        tiling.family == "tcgen05" and context.instruction.scale,
+    )
     scales = list(_row_scales(context, step, held))
     body.do("barrier_wait", context.empty(stage), phase)
     for index, value in scales:
         with body.when(op("<", lane, tiling.block_m)):
-            body.do("write_shared", context.scales_at(stage) + (lane + index) * 4, word("as_bits", value))
-    if scales:
-        body.do("sync_warp")
+            row = lane + index
+            place = row // 128 * 128 + row % 32 * 4 + row // 32 % 4 if scales_in_chunks else row
+            body.do("write_shared", context.scales_at(stage) + place * 4, value)
+    if context.tuned.source.code is not None:
+        _write_codes(context, work, piece, stage, step, context.tuned.source.code)
+    if scales_in_chunks:
+        body.do("fence_async")
+    body.do("sync_warp")
     with body.block(f"if {body.call('elect', dtype='int32')} != 0"):
         if bulk:
-            body.do("arrive_expecting", full, context.shared.weight_bytes + (0 if starts else context.shared.row_bytes))
+            body.do("arrive_expecting", full, context.shared.weight_bytes + by_tiles * context.shared.row_bytes)
             for to, packing, byte in _blobs(context, piece, stage, step):
                 body.do("copy_bulk", to, Pointer(packing.key), byte, packing.blob_bytes, full)
         else:
             body.do("barrier_arrive", full)
-        if not starts:
+        if by_tiles:
             width = SWIZZLE_BYTES * 8 // context.instruction.bits
             for box in range(BLOB_DEPTH // width):
                 to = context.rows_at(stage) + box * tiling.block_m * SWIZZLE_BYTES
@@ -110,6 +121,7 @@ def _fill(
                     body.do("copy16", to + offset, Pointer(packing.key), byte + offset, 1)
     if starts:
         _copy_rows(context, piece, stage, step, starts)
+    if not by_tiles:
         body.do("arrive_after_copies", full)
     body.do("sync_warp")
 
@@ -123,8 +135,11 @@ def _row_scales(context: Context, step: Expr, held: list[dict[Expr, Expr]]) -> I
         last = (constant(axis.extent) - 1) // source.scale_grain
         depth = op("min", step * (BLOB_DEPTH // source.scale_grain) + run, last) * source.scale_grain
         for number, places in enumerate(held):
-            value = op("*", substitute(source.scale, {**places, axis: depth}), 1.0)
-            yield run * context.tiling.block_m + number * 32, Register(context.body.variable("scale", value, "float32"))
+            value = substitute(source.scale, {**places, axis: depth})
+            yield (
+                run * context.tiling.block_m + number * 32,
+                Register(context.body.variable("scale", value, "uint32"), "uint32"),
+            )
 
 
 def _blobs(context: Context, piece: Piece, stage: Expr, step: Expr) -> Iterator[tuple[Expr, Packing, Expr]]:
@@ -141,6 +156,24 @@ def _blobs(context: Context, piece: Piece, stage: Expr, step: Expr) -> Iterator[
                 packing,
                 packing.blobs(*place, piece.rows.matrix) * packing.blob_bytes,
             )
+
+
+def _write_codes(context: Context, work: Work, piece: Piece, stage: Expr, step: Expr, code: Expr) -> None:
+    """Compute the rows' codes from wherever their bits lie, and put each in its place in a lane."""
+    body, instruction, axis = context.body, context.instruction, context.plan.row_operands[0].along
+    per_word, words = 32 // instruction.bits, BLOB_DEPTH * instruction.bits // 32
+    with body.loop("trip", op("cdiv", piece.rows.count * words, 32)) as trip:
+        item = trip * 32 + context.lane
+        row, index = body.let("line", item // words, context.tiling.block_m - 1), body.let("word", item % words)
+        places, codes = work.row_map.places(piece.rows, row), Int(0)
+        for element in range(per_word):
+            depth = step * BLOB_DEPTH + index * per_word + element
+            value = guarded(simplify(op("<", depth, axis.extent)), substitute(code, {**places, axis: depth}))
+            codes = word(
+                "deposit", codes, value, element * instruction.bits + instruction.shift(instruction.row_carrier)
+            )
+        swizzled = body.let("swizzled", f"{body.text(index // 4)} ^ {body.text(row % 8)}", 7)
+        body.do("write_shared", context.rows_at(stage) + row * SWIZZLE_BYTES + swizzled * 16 + index % 4 * 4, codes)
 
 
 def _copy_rows(context: Context, piece: Piece, stage: Expr, step: Expr, starts: str) -> None:

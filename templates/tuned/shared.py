@@ -12,6 +12,8 @@ from garrison_dsl.templates.encoding import Encoding
 
 SWIZZLE_BYTES = 128  # rows are stored in boxes this wide, with each row's 16-byte pieces permuted by the row
 MOST_WARPS = 32
+TILE_COLUMNS, TENSOR_COLUMNS = 128, 512  # tcgen05: of the output in one instruction, and of tensor memory
+SCALE_CHUNK_BYTES = 512  # tcgen05: a word for each of 128 rows, with rows 32 apart side by side
 
 
 @dataclass(frozen=True)
@@ -19,28 +21,47 @@ class SharedMemory:
     """Byte offsets. A `*_bytes` is the size of one stage's part."""
 
     row_bytes: int
+    tiles: int  # tcgen05: each warpgroup's two tiles of decoded weights for each sum
+    tile_bytes: int
     weights: int
     weight_bytes: int
     scales: int
     scale_bytes: int
     barriers: int
+    tile_barriers: int  # tcgen05
     table: int  # three rows of `groups + 1` integers, then one integer a warp
     outputs: int
     total: int
 
     @staticmethod
     def of(plan: Packed, tuned: Tuned, tiling: Tiling, encodes_output: bool) -> SharedMemory:
-        source, groups = tuned.source, tuned.matrices.groups
-        row_bytes = tiling.block_m * BLOB_DEPTH * tuned.instruction.bits // 8
+        source, groups, instruction = tuned.source, tuned.matrices.groups, tuned.instruction
+        line_bytes, tensor_memory = max(BLOB_DEPTH * instruction.bits // 8, SWIZZLE_BYTES), tiling.family == "tcgen05"
+        row_bytes = tiling.block_m * line_bytes
+        tile_bytes = tensor_memory * (TILE_COLUMNS * line_bytes + 1024 * bool(instruction.scale))
         weight_bytes = sum(packing.blob_bytes for packing in plan.packings) * tiling.block_n // BLOB_ROWS
         scale_bytes = 0 if source.scale is None else tiling.block_m * BLOB_DEPTH // source.scale_grain * 4
-        weights = tiling.stages * row_bytes
-        scales = weights + tiling.stages * weight_bytes
-        barriers = scales + tiling.stages * scale_bytes
-        table = barriers + tiling.stages * 16
+        if tensor_memory and instruction.scale:
+            scale_bytes = -(-scale_bytes // SCALE_CHUNK_BYTES) * SCALE_CHUNK_BYTES
+        tiles = tiling.stages * row_bytes
+        scales = tiles + tiling.groups * 2 * len(plan.gemms) * tile_bytes
+        weights = scales + tiling.stages * scale_bytes
+        barriers = weights + tiling.stages * weight_bytes
+        tile_barriers = barriers + tiling.stages * 16
+        table = tile_barriers + 128 * tensor_memory
         outputs = table + (-(-(3 * (groups + 1) + MOST_WARPS) // 4) * 16 if groups else 0)
         total = outputs + encodes_output * output_rows(tiling) * output_pitch(tiling) * 4
-        return SharedMemory(row_bytes, weights, weight_bytes, scales, scale_bytes, barriers, table, outputs, total)
+        return SharedMemory(
+            *(row_bytes, tiles, tile_bytes, weights, weight_bytes, scales, scale_bytes),
+            *(barriers, tile_barriers, table, outputs, total),
+        )
+
+
+def tensor_columns(plan: Packed, tiling: Tiling) -> tuple[int, int]:
+    """The columns of tensor memory for a warpgroup's sums and two sets of block scales, and for the whole block."""
+    sums, scaled = len(plan.gemms), bool(plan.tuned and plan.tuned.instruction.scale)
+    own = -(-(sums * tiling.block_m + scaled * 2 * 4 * (sums + -(-tiling.block_m // 128))) // 16) * 16
+    return own, max(32, 1 << (own * tiling.groups - 1).bit_length())
 
 
 def output_rows(tiling: Tiling) -> int:
