@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-from garrison_dsl.errors import error
+from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Segment, constant, walk
 from garrison_dsl.ir.kernels import Pin
@@ -34,7 +35,7 @@ def choose(plan: Packed, pins: dict[str, Pin], sizes: Mapping[str, int]) -> tupl
     rows = _rows_per_matrix(plan, sizes)
     for_few = GRADIENT_GEMV_TILING if any(runs_along_columns(plan, gemm) for gemm in plan.gemms) else GEMV_TILING
     defaults = (for_few, GEMM_TILING) if rows <= MOST_GEMV_ROWS else (GEMM_TILING, for_few)
-    values = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
+    values: dict[str, Any] = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
     fit: list[Tiling] = []
     faults: dict[Tiling, _Fault] = {}
     for default in defaults:
@@ -61,7 +62,7 @@ def _name(tiling: Tiling) -> str:
     return "GEMV" if is_gemv(tiling) else "GEMM"
 
 
-def _unmet(plan: Packed, pins: dict[str, Pin], faults: dict[Tiling, _Fault]) -> Exception:
+def _unmet(plan: Packed, pins: dict[str, Pin], faults: dict[Tiling, _Fault]) -> Error:
     if "block_m" in pins:  # it names the kernel
         faults = {each: fault for each, fault in faults.items() if is_gemv(each) == (pins["block_m"].value < SIDE)}
     blamed = [name for each in sorted(faults, key=is_gemv) for name in faults[each].settings if name in pins]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 
 from garrison_dsl.hardware.targets import Target
@@ -31,7 +31,7 @@ class Body(Writer):
         self._counting = False
 
     @contextmanager
-    def block(self, header: str) -> Iterator[None]:
+    def block(self, header: str) -> Generator[None]:
         self._known = self._known.new_child()
         with super().block(header):
             yield
@@ -49,7 +49,7 @@ class Body(Writer):
                 del scope[expr]
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr) -> Generator[None]:
         condition = simplify(condition)
         if condition == Int(1):
             yield
@@ -58,7 +58,7 @@ class Body(Writer):
                 yield
 
     @contextmanager
-    def loop(self, stem: str, count: Expr | int, kind: str = "serial") -> Iterator[Expr]:
+    def loop(self, stem: str, count: Expr | int, kind: str = "serial") -> Generator[Expr]:
         count = simplify(lift(count))
         if count == Int(1):
             yield Int(0)
@@ -88,7 +88,9 @@ class Body(Writer):
 
     def array(self, stem: str, length: int, dtype: str, scope: str = "local") -> str:
         name = self.fresh(stem)
-        self.line(f'{name} = T.alloc_{scope}(({length},), "{dtype}")')
+        # On Metal, the default scope would give an array of bytes, with no alignment.
+        static = ', scope="shared"' * (scope == "shared" and self.target.backend == "metal")
+        self.line(f'{name} = T.alloc_{scope}(({length},), "{dtype}"{static})')
         return name
 
     def clear(self, array: str, length: int) -> None:
@@ -187,7 +189,7 @@ class Body(Writer):
         match expr:
             case Int():
                 return self._as(expr, self._integer_dtype(expr)), self._integer_dtype(expr)
-            case Real(value) if value == 0 or 2.0**-126 <= abs(value) <= 3.4e38:
+            case Real(value) if self._prints_exactly(value):
                 return f"T.float32({value!r})", "float32"
             case Real(value):
                 return self._typed(real("as_float", float_bits(value)))
@@ -232,6 +234,10 @@ class Body(Writer):
             case Op():
                 return self._real_operation(expr)
         raise AssertionError(f"cannot write {expr}")
+
+    def _prints_exactly(self, value: float) -> bool:
+        """TileLang gives a Metal literal seven digits, even one that it has folded from two shorter ones."""
+        return value == 0 or (self.target.backend != "metal" and 2.0**-126 <= abs(value) <= 3.4e38)
 
     def _integer_operation(self, expr: Op) -> Typed:
         name, args = expr.name, expr.args

@@ -82,7 +82,7 @@ class Conversions:
         args: tuple[int, ...] = ()
         if element.bits == 16:
             name = f"to_{element}"
-        elif element in (E4M3, E5M2) and self.target.converts_fp8:
+        elif isinstance(element, FloatType) and element in (E4M3, E5M2) and self.target.converts_fp8:
             name = f"to_{PTX_NAMES[element]}"
         elif isinstance(element, FloatType) and not element.signed:
             name = "to_exponent"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -23,6 +23,7 @@ from garrison_dsl.templates.encoding import CHUNK, Encoding
 from garrison_dsl.templates.store import store_values
 
 THREADS = 256
+_TALLY_BYTES = {"cpu": 16, "cuda": 16, "metal": 88}  # of one mean: two doubles, or the words of metal_mean.h
 Source = Callable[[Expr], Expr]  # from a position along the last axis to the value there
 
 
@@ -37,7 +38,7 @@ def elementwise_steps(name: str, step: Elementwise, target: Target, tensors: Map
     encoding = Encoding.of(step)
     programs, scratch = [], []
     for number, reduction in enumerate(encoding.wide):
-        slot_bytes = 16 if reduction.kind == "mean" else 4
+        slot_bytes = _TALLY_BYTES[target.backend] if reduction.kind == "mean" else 4
         scratch.append(
             Scratch(_table(encoding, reduction), encoding.slot_number(reduction.field)[1] * slot_bytes, True)
         )
@@ -57,7 +58,7 @@ def scratch_for(tensor: Tensor, zeroed: bool) -> list[Scratch]:
 
 
 @contextmanager
-def each_item(body: Body, count: Expr, per_block: int) -> Iterator[Expr]:
+def each_item(body: Body, count: Expr, per_block: int) -> Generator[Expr]:
     """The items of this block: one a thread on a GPU, where the last is repeated to fill the block."""
     block = Var("block", interval(op("cdiv", count, per_block))[1] - 1 if isinstance(count, Int) else 2**31 - 2)
     if body.target.backend == "cpu":
@@ -185,7 +186,7 @@ class Team:
         body.line(f"{best} = {body.call('team_max', body.at(shared, self.lane % warps), warps, dtype='float32')}")
 
     @contextmanager
-    def _chunks(self) -> Iterator[tuple[list[Expr], list[Expr]]]:
+    def _chunks(self) -> Generator[tuple[list[Expr], list[Expr]]]:
         """The positions of this thread's next elements, and for each whether it is not a repeat."""
         length, run = self.last.extent, self.encoding.run
         chunks, in_row = simplify(op("cdiv", run, CHUNK)), simplify(op("cdiv", length, CHUNK))

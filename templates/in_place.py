@@ -1,15 +1,15 @@
-"""What the CPU and the general CUDA template share: both read any operands where they lie and work in float32."""
+"""What the CPU, Metal and general CUDA templates share: all read any operands where they lie and work in float32."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from garrison_dsl.ir.addresses import split_index
 from garrison_dsl.ir.expr import Expr, op, substitute
 from garrison_dsl.ir.lowered import Accumulator, Var, Within, guarded
-from garrison_dsl.ir.plan import Elementwise, Gemm, Scheduled, product
+from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Scheduled, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.body import Body
@@ -56,14 +56,14 @@ class Tile:
 
 
 @contextmanager
-def tiles(body: Body, plan: Scheduled) -> Iterator[Tile]:
+def tiles(body: Body, plan: Scheduled) -> Generator[Tile]:
     """This block's tile; or, where rows choose their matrix, each run of its rows that choose the same one."""
     tiling, block = plan.tiling, Var("block")
     across = simplify(op("cdiv", plan.column.extent, tiling.block_n))
     first_column = body.let("tile_column", block % across) * tiling.block_n
     first_row = body.let("first_row", block // across * tiling.block_m, interval(plan.row_count)[1] - 1)
     rows = body.let("rows", op("min", plan.row_count - first_row, tiling.block_m))
-    keys = list(dict.fromkeys(key for gemm in plan.gemms for key in _matrix_keys(plan, gemm.column_operand)))
+    keys = list(dict.fromkeys(key for gemm in plan.gemms for key in matrix_keys(plan, gemm.column_operand)))
     if not keys:
         yield Tile(plan, first_row, rows, first_column)
         return
@@ -85,11 +85,11 @@ def _row_places(plan: Scheduled, row: Expr) -> dict[Expr, Expr]:
     return dict(zip(plan.rows, split_index(row, [axis.extent for axis in plan.rows])))
 
 
-def _matrix_keys(plan: Scheduled, expr: Expr) -> Iterator[Expr]:
+def matrix_keys(plan: Contracted, expr: Expr) -> Iterator[Expr]:
     """The largest parts of a column operand that vary with the row alone."""
     rows = {axis.name for axis in plan.rows}
     if expr.indices and expr.indices <= rows and expr.integer and not isinstance(expr, Within):
         yield expr
     elif expr.indices & rows:
         for child in expr.children:
-            yield from _matrix_keys(plan, child)
+            yield from matrix_keys(plan, child)

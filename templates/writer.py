@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 
 from garrison_dsl.hardware.targets import Target
@@ -19,6 +19,7 @@ from garrison_dsl.ir.types import E2M1, IntType
 
 BLOCKS = "$blocks"
 _CUDA_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+_DIALECTS = {"cuda": "tilelang.language", "cpu": "tilelang.cpu.language", "metal": "tilelang.metal.language"}
 
 
 class Writer:
@@ -31,7 +32,8 @@ class Writer:
         self.tensor_map: TensorMap | None = None
         self._lines: list[str] = []
         self._depth = 2
-        self._names: Counter[str] = Counter()
+        # On Metal, TileLang would let a variable hide a function that it calls.
+        self._names = Counter(("min", "max", "select") if target.backend == "metal" else ())
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -40,7 +42,7 @@ class Writer:
         self.line(f"# {text}")
 
     @contextmanager
-    def block(self, header: str) -> Iterator[None]:
+    def block(self, header: str) -> Generator[None]:
         self.line(f"{header}:")
         self._depth += 1
         yield
@@ -82,8 +84,8 @@ class Writer:
         declared = [self._declare(each, dynamic) for each in list(self.parameters.values()) if each.dtype == "tensor"]
         scalars = [each for each in self.parameters.values() if each.dtype != "tensor" and each.name not in dynamic]
         declared += [f"{each.name}: T.{each.dtype}" for each in scalars] + ["block: T.int32"] * on_cpu
-        prelude = "\n".join(self.prelude)
-        head = ["from functools import partial", "", f"import tilelang{'.cpu' * on_cpu}.language as T", ""]
+        prelude = "\n".join(self._metal_prelude(fuses_multiply_add) if self.target.backend == "metal" else self.prelude)
+        head = ["from functools import partial", "", f"import {_DIALECTS[self.target.backend]} as T", ""]
         head += [f'PRELUDE = r"""\n{prelude}\n"""']
         head += [
             f'gq_{name} = partial(T.call_extern, "{dtype}", "gq_{name}")'
@@ -97,6 +99,12 @@ class Writer:
         return Program(
             self.name, text, parameters, blocks, threads, self.tensor_map, fuses_multiply_add, derived, prelude
         )
+
+    def _metal_prelude(self, fuses_multiply_add: bool) -> list[str]:
+        """Pragmas stand in for compiler flags. Fast math, which a user can turn on in torch, would lose NaNs."""
+        pragmas = ["#pragma METAL fp math_mode(safe)", *["#pragma METAL fp contract(off)"] * (not fuses_multiply_add)]
+        means = ['#include "garrison/metal_mean.h"'] if self.functions.keys() & {"tally", "mean"} else []
+        return ["#include <metal_stdlib>", *pragmas, *self.prelude, *means]
 
     def _declare(self, parameter: Parameter, dynamic: dict[str, None]) -> str:
         shape, dtype = self._declaration(parameter.key)

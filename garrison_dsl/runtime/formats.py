@@ -21,7 +21,8 @@ _SOURCES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLO
 
 class Format(tensors.Format):
     def quantize(self, tensor: torch.Tensor) -> tensors.QuantizedTensor:
-        if isinstance(tensor, torch.Tensor) and tensor.is_cuda and tensor.is_floating_point() and self.ir.encode:
+        on_gpu = isinstance(tensor, torch.Tensor) and (tensor.is_cuda or tensor.is_mps)
+        if on_gpu and tensor.is_floating_point() and self.ir.encode:
             return quantize_on(machine_for(tensor.device), self, tensor)
         return super().quantize(tensor)
 

@@ -35,8 +35,14 @@ def add_value(values: Values, name: str, value: Any) -> None:
         if value.requires_grad:
             value = value.detach()
         if not value.is_contiguous() or value.data_ptr() % 16 or value.is_neg():
-            value = value.clone(memory_format=torch.contiguous_format)
+            value = _dense_copy(value)
     values[name] = value
+
+
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_mps and tensor.is_floating_point() and tensor.itemsize == 1:  # MPS may lack a copy for the type
+        return _dense_copy(tensor.view(torch.uint8)).view(tensor.dtype)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Step:
@@ -49,9 +55,8 @@ class Step:
         if max(known.values()) > _MOST_INDEX:
             raise error(f"a call is limited to {_MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
         self._function = machine.load(program) if blocks else None
-        self._arguments = [known.get(each.key) if each.dtype == "int32" else None for each in program.parameters] + [
-            blocks
-        ]
+        fixed = (known.get(each.key) if each.dtype == "int32" else None for each in program.parameters)
+        self._arguments: list[Any] = [*fixed, blocks]
         self._open = [(index, each.key) for index, each in enumerate(program.parameters) if each.dtype == "tensor"]
         kinds = {"int64": int, "float32": float}
         self._numbers = [

@@ -1,4 +1,4 @@
-"""Where programs run: a torch device and its target, or the CPU standing in for a CUDA target."""
+"""Where programs run: a torch device and its target, or the CPU standing in for a GPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Machine:
 
     @property
     def emulates(self) -> bool:
-        return self.device.type != self.target.backend
+        return self.device.type == "cpu" and self.target.backend != "cpu"
 
     def load(self, program: Program) -> Callable[..., object]:
         """A function of the program's parameters and the number of blocks."""
@@ -41,9 +41,12 @@ def machine_for(device: torch.device, emulated: Target | None = None) -> Machine
 def _target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return TARGETS["cpu"]
+    if device.type == "mps":
+        return TARGETS["metal"]
     if device.type != "cuda" or torch.version.hip:
         raise error(
-            f"Garrison has no target for the device {device}", "move the tensors to the CPU or to an NVIDIA GPU"
+            f"Garrison has no target for the device {device}",
+            "move the tensors to the CPU, or to an NVIDIA or Apple GPU",
         )
     properties = torch.cuda.get_device_properties(device)
     capability = properties.major * 10 + properties.minor
@@ -60,6 +63,10 @@ def _target_of(device: torch.device) -> Target:
 
 @lru_cache(maxsize=4096)
 def _load(program: Program, target: Target, emulates: bool) -> Callable[..., object]:
+    if target.backend == "metal":
+        from garrison_dsl.runtime import metal
+
+        return metal.load(program, build.source_of(program, target), emulates)
     if emulates:
         from garrison_dsl.emulation import cuda
 

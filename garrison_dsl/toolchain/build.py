@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import DeviceSource, Program
 from garrison_dsl.toolchain import frontend, launcher
@@ -25,6 +26,7 @@ from garrison_dsl.toolchain.tools import (
     identity,
     native_features,
     run_tool,
+    with_headers_inlined,
 )
 
 _TILELANG = threading.Lock()  # its builder keeps global state
@@ -36,7 +38,8 @@ def source_of(program: Program, target: Target) -> DeviceSource:
             path.write_text(json.dumps(dataclasses.asdict(frontend.device_source(program, target))))
 
     stored = json.loads(cached(_source_key(program, target), ".json", write).read_text())
-    return DeviceSource(stored["text"], stored["entry"], tuple(stored["arguments"]), stored["shared_bytes"])
+    text = with_headers_inlined(stored["text"]) if target.backend == "metal" else stored["text"]
+    return DeviceSource(text, stored["entry"], tuple(stored["arguments"]), stored["shared_bytes"])
 
 
 def was_lowered(program: Program, target: Target) -> bool:
@@ -63,6 +66,9 @@ def disassemble(program: Program, target: Target) -> str:
 
 
 def library(program: Program, target: Target) -> Path:
+    if target.backend == "metal":
+        message = "a Metal kernel has no library of its own: torch compiles its source on first use"
+        raise error(message, "get the source with `garrison lower --target metal --emit source`")
     compiler, source = host_compiler(), source_of(program, target)
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
     key = [identity(compiler), headers_digest(), platform.machine(), _version("apache-tvm-ffi")]

@@ -1,4 +1,4 @@
-"""From a program's text to a TileLang PrimFunc, and on to CUDA or C."""
+"""From a program's text to a TileLang PrimFunc, and on to CUDA, C or Metal."""
 
 from __future__ import annotations
 
@@ -37,15 +37,25 @@ def device_source(program: Program, target: Target) -> DeviceSource:
     import tilelang
     from tilelang import tvm
 
-    on_cpu = target.backend == "cpu"
     function = prim_func(program)
-    kind = tvm.target.Target("c" if on_cpu else {"kind": "cuda", "arch": target.arch})
+    kinds = {"cpu": "c", "cuda": {"kind": "cuda", "arch": target.arch}, "metal": "metal"}
+    kind = tvm.target.Target(kinds[target.backend])
     with kind, tvm.transform.PassContext(config=_CONFIG):
         artifact = tilelang.lower(function, target=kind)
     ((entry, kernel),) = artifact.device_mod.functions.items()
     # Garrison's headers take the place of all that TileLang puts before the kernel.
-    definition = re.search(rf"^.*\b{entry.name_hint}\(.*\{{$", artifact.kernel_source, re.MULTILINE)
+    on_metal = target.backend == "metal"
+    start = rf"^struct {entry.name_hint}_args_t|^\[\[kernel" if on_metal else rf"^.*\b{entry.name_hint}\(.*\{{$"
+    definition = re.search(start, artifact.kernel_source, re.MULTILINE)
     assert definition
-    text = f"{program.prelude}\n\n{artifact.kernel_source[definition.start() :]}"
+    text = artifact.kernel_source[definition.start() :]
+    text = f"{program.prelude}\n\n{_unrolled_as_written(program, text) if on_metal else text}"
     arguments = tuple(parameter.name for parameter in kernel.params)
     return DeviceSource(text, entry.name_hint, arguments, int(kernel.attrs.get("dyn_shared_memory_buf", 0)))
+
+
+def _unrolled_as_written(program: Program, metal: str) -> str:
+    """TileLang forbids Metal to unroll any loop of over four trips, which would push arrays out of registers."""
+    unrolled = "|".join(re.findall(r"for (\w+) in T\.unroll", program.text))
+    metal = re.sub(r" *#pragma clang loop unroll\(disable\)\n", "", metal)
+    return re.sub(rf"( *)for \(int (?:{unrolled}) = ", r"\1#pragma clang loop unroll(full)\n\g<0>", metal)

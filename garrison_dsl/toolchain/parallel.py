@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
-from tqdm import tqdm
+from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import Program
@@ -22,6 +22,7 @@ def build_all(programs: Iterable[Program], target: Target) -> None:
         return
     workers = min(len(missing), len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(build.library, program, target) for program in missing]
+        make = build.source_of if target.backend == "metal" else build.library
+        jobs = [pool.submit(make, program, target) for program in missing]
         for job in tqdm(as_completed(jobs), "compiling", len(jobs), leave=False, unit="kernel", disable=None):
             job.result()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -53,6 +54,16 @@ def identity(tool: str) -> str:
 def native_features(compiler: str) -> str:
     """What -march=native means here, so that machines can share a cache."""
     return "".join(sorted(run_tool([compiler, "-march=native", "-dM", "-E", "-xc++", "-"], "").splitlines()))
+
+
+def with_headers_inlined(text: str, folder: Path = INCLUDE_DIR) -> str:
+    """For a compiler that is given one string and no search path. Each header must be included only once."""
+
+    def content(include: re.Match[str]) -> str:
+        path = folder / include[1]
+        return with_headers_inlined(path.read_text().replace("#pragma once\n", ""), path.parent)
+
+    return re.sub(r'^#include "(.+)"$', content, text, flags=re.MULTILINE)
 
 
 @cache
