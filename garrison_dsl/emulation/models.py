@@ -27,6 +27,11 @@ _WORD = r"\.[busf]32"
 _UPDATE = r"\.(add|inc|exch)\.[bus]32"
 _BULK = r"\.shared::(?:cluster|cta)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
 _MMA = r"mma\.sync\.aligned\.m16n8"
+_NARROW = "(e4m3|e5m2|e2m3|e3m2|e2m1)"
+_NARROW_PAIR = rf"m16n8k32\.row\.col\.f32\.{_NARROW}\.{_NARROW}\.f32"
+_PACKED_PAIR = r"m16n8k64\.row\.col\.f32\.e2m1\.e2m1\.f32"
+_KIND, _SCALES = r"mma\.sync\.aligned\.kind::", r"\.block_scale\.scale_vec::"
+_ONE_BLOCK = r"\.cta_group::1"
 _WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64"
 _ANY_N = "n(" + "|".join(str(n) for n in range(8, 257, 8)) + ")"
 _INTEGER_N = "n(" + "|".join(str(n) for n in (8, 24, *range(16, 257, 16))) + ")"
@@ -93,6 +98,32 @@ MODELS = (
     Model(rf"{_WGMMA}{_INTEGER_N}k32\.s32\.s8\.s8", "wgmma", r"\1, Type::s8, Type::s8", (900,), 4),
     Model(r"wgmma\.commit_group\.sync\.aligned", "wgmma_commit_group", "", (900,)),
     Model(r"wgmma\.wait_group\.sync\.aligned", "wgmma_wait_group", "", (900,)),
+    Model(rf"{_KIND}f8f6f4\.{_NARROW_PAIR}", "mma", r"Type::\1, Type::\2", (1200,)),
+    *(
+        Model(_KIND + opcode, "mma_scaled", leading, (1200,))
+        for opcode, leading in (
+            (rf"mxf8f6f4{_SCALES}1X\.{_NARROW_PAIR}\.ue8m0", r"32, 1, Type::\1, Type::\2, Type::ue8m0"),
+            (rf"mxf4(?:nvf4)?{_SCALES}2X\.{_PACKED_PAIR}\.ue8m0", "64, 2, Type::e2m1, Type::e2m1, Type::ue8m0"),
+            (rf"mxf4nvf4{_SCALES}4X\.{_PACKED_PAIR}\.ue4m3", "64, 4, Type::e2m1, Type::e2m1, Type::ue4m3"),
+        )
+    ),
+    # Tensor memory
+    *(
+        Model(rf"tcgen05\.{opcode}", f"tcgen05_{function}", leading, (1000,), operand_count)
+        for opcode, function, leading, operand_count in (
+            (rf"alloc{_ONE_BLOCK}\.sync\.aligned\.shared::cta\.b32", "alloc", "", 2),
+            (rf"dealloc{_ONE_BLOCK}\.sync\.aligned\.b32", "dealloc", "", 2),
+            (rf"relinquish_alloc_permit{_ONE_BLOCK}\.sync\.aligned", "relinquish", "", 0),
+            ("fence::before_thread_sync", "fence_before", "", 0),
+            ("fence::after_thread_sync", "fence_after", "", 0),
+            (rf"mma{_ONE_BLOCK}\.kind::(f16|f8f6f4|i8)", "mma", r"Kind::\1", 5),
+            (rf"mma{_ONE_BLOCK}\.kind::mxf8f6f4\.block_scale(?:\.scale_vec::1X)?", "mma", "Kind::mxf8f6f4", 7),
+            (rf"cp{_ONE_BLOCK}\.32x128b\.warpx4", "cp", "", 2),
+            (rf"commit{_ONE_BLOCK}\.mbarrier::arrive::one\.shared::cluster\.b64", "commit", "", 1),
+            (r"ld\.sync\.aligned\.16x256b\.x(1|2|4|8|16|32)\.b32", "ld", r"\1", 2),
+            (r"wait::ld\.sync\.aligned", "wait_ld", "", 0),
+        )
+    ),
     # Memory is sequentially consistent here, and registers are not scarce.
     Model(r"wgmma\.fence\.sync\.aligned", "no_effect", "", (900,)),
     Model(r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)|prefetch\.global\.L2", "no_effect"),

@@ -23,7 +23,7 @@ FAULTS = {
     "if (lane) gq_transpose(0);": "movmatrix needs all 32 lanes",
     "while (!gq_others_arrived(x, 0, 2, 64));": "deadlock: spinning on 'x'",
     "x[int64_t(which) << 50] = 0;": "invalid memory access",
-    'asm volatile("tcgen05.fence::before_thread_sync;");': "tcgen05.fence::before_thread_sync has no model",
+    'asm volatile("barrier.cluster.arrive;");': "barrier.cluster.arrive has no model",
 }
 
 

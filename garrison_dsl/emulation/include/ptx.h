@@ -12,9 +12,13 @@ using b32 = uint32_t;
 using b64 = uint64_t;
 using Vector = std::initializer_list<b32*>;
 
-enum class Type { f16, bf16, e4m3, e5m2, s8 };
+enum class Type { f16, bf16, e4m3, e5m2, e2m3, e3m2, e2m1, s8, ue4m3, ue8m0 };
+enum class Kind { f16, f8f6f4, i8, mxf8f6f4 };
 enum class Shuffle { idx, up, down, bfly };
 enum class Update { add, inc, exch };
+
+// Which bytes of a register of block scales count, and which of every four lanes hand theirs in.
+struct Selector { b32 byte, thread; };
 
 template <class To, class From> inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "the operand's size does not match its constraint");
@@ -103,9 +107,24 @@ void cp_async_bulk_tensor(b32 to, b64 map, Vector coordinates, b32 barrier);
 
 // Tensor cores
 void mma(Type a_type, Type b_type, Vector d, Vector a, Vector b, Vector c);
+void mma_scaled(int k, int scale_count, Type a_type, Type b_type, Type scale_type, Vector d, Vector a, Vector b,
+                Vector c, Vector a_scales, Selector a_selector, Vector b_scales, Selector b_selector);
 void wgmma(int n, Type a_type, Type b_type, Vector d, Vector a, b64 descriptor, bool scale_d, int scale_a = 1,
            int scale_b = 1, int transpose_b = 0);
 void wgmma_commit_group();
 void wgmma_wait_group(b32 pending);
+
+// Tensor memory
+void tcgen05_alloc(b32 to, b32 count);
+void tcgen05_dealloc(b32 address, b32 count);
+void tcgen05_relinquish();
+void tcgen05_fence_before();
+void tcgen05_fence_after();
+void tcgen05_mma(Kind kind, b32 d, b64 a, b64 b, b32 descriptor, bool accumulates);
+void tcgen05_mma(Kind kind, b32 d, b64 a, b64 b, b32 descriptor, b32 a_scales, b32 b_scales, bool accumulates);
+void tcgen05_cp(b32 to, b64 from);
+void tcgen05_commit(b32 barrier);
+void tcgen05_ld(int repeats, Vector d, b32 address);
+void tcgen05_wait_ld();
 
 }  // namespace ptx

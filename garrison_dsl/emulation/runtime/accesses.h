@@ -14,12 +14,14 @@ constexpr int most_polls = 100000;
 
 alignas(1024) static unsigned char shared_space[shared_base + shared_capacity + shared_margin];
 static int polls[fibers::most];
+static size_t barrier_waits[fibers::most];  // tcgen05 wants a fence after the latest one
 
 static void reset_memory() {
   if (launch.shared_bytes > shared_capacity)
     fail("%lld bytes of shared memory fit no GPU", (long long)launch.shared_bytes);
   std::memset(shared_space, poison, shared_base + launch.shared_bytes + shared_margin);
   std::fill_n(polls, launch.threads, 0);
+  std::fill_n(barrier_waits, launch.threads, 0);
 }
 
 // Plain C can reach shared memory too, unchecked. Its near misses show here.

@@ -16,7 +16,8 @@ struct Format {
 };
 
 static Format format_of(Type type) {
-  constexpr Format formats[] = {{5, 10, 0x7bff, true}, {8, 7, 0x7f7f, true}, {4, 3, 0x7e, false}, {5, 2, 0x7b, true}};
+  constexpr Format formats[] = {{5, 10, 0x7bff, true}, {8, 7, 0x7f7f, true}, {4, 3, 0x7e, false}, {5, 2, 0x7b, true},
+                                {2, 3, 0x1f, false},   {3, 2, 0x1f, false},  {2, 1, 0x7, false}};
   return formats[int(type)];
 }
 
@@ -24,6 +25,8 @@ static int bits_of(Type type) { return type == Type::f16 || type == Type::bf16 ?
 
 static float value_of(Type type, b32 code) {
   if (type == Type::s8) return int8_t(code);
+  if (type == Type::ue4m3) return value_of(Type::e4m3, code & 0x7f);
+  if (type == Type::ue8m0) return code == 0xff ? NAN : std::ldexp(1.f, int(code) - 127);
   Format format = format_of(type);
   b32 magnitude = code & (format.sign() - 1);
   int exponent = std::max(int(magnitude >> format.mantissa_bits), 1);
@@ -35,7 +38,7 @@ static float value_of(Type type, b32 code) {
 
 // The value of every code.
 static const float* values_of(Type type) {
-  static float tables[5][1 << 16];
+  static float tables[int(Type::ue8m0) + 1][1 << 16];
   float* table = tables[int(type)];
   if (table[1] == 0.f)
     for (int code = (1 << bits_of(type)) - 1; code >= 0; --code) table[code] = value_of(type, code);

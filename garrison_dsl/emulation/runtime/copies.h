@@ -22,11 +22,13 @@ struct Copy {
   }
 };
 
-// What will one day signal a barrier: a bulk copy of `bytes`, or else the end of a thread's first `count` copies.
+// What will one day signal a barrier: a bulk copy of `bytes`, or else the end of a thread's first `count`
+// asynchronous operations, which `finish` carries out.
 struct Signal {
   b32 bytes;
   int thread;
   size_t first, count;
+  void (*finish)(int thread, size_t count);
 };
 
 struct Mbarrier {
@@ -122,6 +124,7 @@ void mbarrier_test_parity(bool& done, b32 address, b32 parity) {
     barrier.queue.wait({"the mbarrier at offset", shared_offset(address)});
   done = barrier.phase % 2 != parity;
   was_refused = !done;
+  ++barrier_waits[fibers::current];
 }
 
 static Copy issue(b32 to, b64 from, b32 bytes, b32 source_bytes, b32 alignment) {
@@ -141,7 +144,8 @@ void cp_async(b32 to, b64 from, b32 bytes, b32 source_bytes) {
 void cp_async(b32 to, b64 from, b32 bytes) { cp_async(to, from, bytes, bytes); }
 
 void cp_async_arrive_noinc(b32 barrier) {
-  mbarrier_at(barrier).signals.push_back({0, fibers::current, 0, thread_copies[fibers::current].copies.size()});
+  auto land = [](int thread, size_t count) { thread_copies[thread].land_first(count); };
+  mbarrier_at(barrier).signals.push_back({0, fibers::current, 0, thread_copies[fibers::current].copies.size(), land});
 }
 
 void cp_async_commit_group() {
@@ -185,7 +189,7 @@ void cp_async_bulk_tensor(b32 to, b64 map_address, Vector coordinates, b32 barri
 
 static void deliver(b32 address, Signal signal) {
   if (!signal.bytes) {
-    thread_copies[signal.thread].land_first(signal.count);
+    signal.finish(signal.thread, signal.count);
     return arrive(address);
   }
   for (size_t i = 0; i < signal.count; ++i) bulk_pieces[signal.first + i].land();

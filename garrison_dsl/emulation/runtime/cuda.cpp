@@ -1,6 +1,7 @@
 // The part of the CUDA emulator that all kernels share. Blocks run one after another.
 #include "copies.h"
 #include "tensor_cores.h"
+#include "tensor_memory.h"
 #include "traps.h"
 
 namespace ptx {
@@ -18,10 +19,12 @@ static void run_grid() {
     reset_warps();
     reset_copies();
     reset_tensor_cores();
+    reset_tensor_memory();
     fibers::run_block(launch.threads, launch.reverse, run_thread, land_awaited_copies);
     check_shared_margins();
     check_no_bulk_copy_is_left();
     check_warpgroups_agree();
+    check_no_columns_are_left();
   }
 }
 

@@ -1,77 +1,68 @@
 // mma.sync and wgmma, with the fragment layouts of the PTX manual. Sums are rounded as in float32, which is kinder
 // than the hardware. A wgmma touches its registers and shared memory only when a wait retires it, warp by warp.
 #pragma once
-#include "arithmetic.h"
+#include "product.h"
 #include "warps.h"
 
 namespace ptx {
 
-constexpr int most_k = 32, most_n = 256;
-
-// One warp's product of 16 x K by K x N. Sums of 32 products of bytes are exact in float32 too.
-struct Product {
-  float a[16][most_k], b[most_k][most_n], sums[16][most_n];
-  const float *a_values, *b_values;
-  int bits, packed, k, n;
-  bool of_integers;
-
-  void start(Type a_type, Type b_type, int columns) {
-    a_values = values_of(a_type), b_values = values_of(b_type);
-    bits = bits_of(a_type), packed = 32 / bits, k = 256 / bits, n = columns;
-    of_integers = a_type == Type::s8;
-  }
-
-  b32 code(b32 word, int i) const { return word >> i * bits & ((1u << bits) - 1); }
-
-  void set_a(int lane, int index, b32 word) {
-    float* run = &a[lane / 4 + index % 2 * 8][index / 2 * k / 2 + lane % 4 * packed];
-    for (int i = 0; i < packed; ++i) run[i] = a_values[code(word, i)];
-  }
-
-  // The `index`th of the eight words that make up a column.
-  void set_b(int column, int index, b32 word) {
-    for (int i = 0; i < packed; ++i) b[index * packed + i][column] = b_values[code(word, i)];
-  }
-
-  void multiply() {
-    for (int row = 0; row < 16; row += 4)
-      for (int first = 0; first < n; first += 8) {
-        float tile[4][8] = {};
-        for (int i = 0; i < k; ++i)
-          for (int r = 0; r < 4; ++r)
-            for (int c = 0; c < 8; ++c) tile[r][c] += a[row + r][i] * b[i][first + c];
-        for (int r = 0; r < 4; ++r) std::memcpy(&sums[row + r][first], tile[r], sizeof tile[r]);
-      }
-  }
-
-  b32 added_to(b32 earlier, int lane, int index, int sign = 1) const {
-    float sum = sign * sums[lane / 4 + index / 2 % 2 * 8][index / 4 * 8 + lane % 4 * 2 + index % 2];
-    return of_integers ? earlier + int(sum) : bit_cast<b32>(bit_cast<float>(earlier) + sum);
-  }
+struct MmaOperands {
+  int k, scale_count;
+  Type a_type, b_type, scale_type;
+  Vector d, a, b, c;
+  b32 a_scales, b_scales;
+  Selector a_selector, b_selector;
 };
 
-static Product product;
+// Each four lanes share rows g and g + 8, whose scales come from two of them, and column g, whose scales come from one.
+static void gather_scales(void* const* all) {
+  const MmaOperands& first = of_lane<MmaOperands>(all, 0);
+  Selector a = first.a_selector, b = first.b_selector;
+  if (a.thread > 1 || b.thread > 3 || (a.byte | b.byte) > 3 || (a.byte | b.byte) % first.scale_count)
+    fail("mma.sync has no selectors {%u, %u} and {%u, %u} for %d scales a row", a.byte, a.thread, b.byte, b.thread,
+         first.scale_count);
+  product.scale_count = first.scale_count;
+  for (int row = 0; row < 16; ++row) {
+    b32 word = of_lane<MmaOperands>(all, row % 8 * 4 + a.thread * 2 + row / 8).a_scales;
+    product.set_scales(product.a_scales[row], first.scale_type, word, a.byte);
+  }
+  for (int column = 0; column < 8; ++column) {
+    b32 word = of_lane<MmaOperands>(all, column * 4 + b.thread).b_scales;
+    product.set_scales(product.b_scales[column], first.scale_type, word, b.byte);
+  }
+}
 
-void mma(Type a_type, Type b_type, Vector d, Vector a, Vector b, Vector c) {
-  expect_length(d, 4), expect_length(a, 4), expect_length(b, 2), expect_length(c, 4);
-  struct Operands { Type a_type, b_type; b32 *const *d, *const *a, *const *b, *const *c; };
-  Operands mine = {a_type, b_type, d.begin(), a.begin(), b.begin(), c.begin()};
+static void multiply_in_warp(MmaOperands mine) {
+  expect_length(mine.d, 4), expect_length(mine.a, 4), expect_length(mine.b, 2), expect_length(mine.c, 4);
   meet({"mma.sync"}, ~0u, &mine, [](void* const* all, b32 lanes) {
     expect_whole_warp(lanes, "mma.sync");
-    product.start(of_lane<Operands>(all, 0).a_type, of_lane<Operands>(all, 0).b_type, 8);
+    const MmaOperands& first = of_lane<MmaOperands>(all, 0);
+    product.start(first.a_type, first.b_type, 8, first.k);
     for (int lane = 0; lane < 32; ++lane) {
-      const Operands& each = of_lane<Operands>(all, lane);
-      for (int i = 0; i < 4; ++i) product.set_a(lane, i, *each.a[i]);
-      for (int i = 0; i < 2; ++i) product.set_b(lane / 4, 4 * i + lane % 4, *each.b[i]);
+      const MmaOperands& each = of_lane<MmaOperands>(all, lane);
+      for (int i = 0; i < 4; ++i) product.set_fragment(lane, i, *each.a.begin()[i]);
+      for (int i = 0; i < 2; ++i) product.set_b(lane / 4, 4 * i + lane % 4, *each.b.begin()[i]);
     }
+    if (first.scale_count) gather_scales(all);
     product.multiply();
     for (int lane = 0; lane < 32; ++lane) {
-      const Operands& each = of_lane<Operands>(all, lane);
+      const MmaOperands& each = of_lane<MmaOperands>(all, lane);
       b32 results[4];
-      for (int i = 0; i < 4; ++i) results[i] = product.added_to(*each.c[i], lane, i);
-      for (int i = 0; i < 4; ++i) *each.d[i] = results[i];
+      for (int i = 0; i < 4; ++i) results[i] = product.added_to(*each.c.begin()[i], lane, i);
+      for (int i = 0; i < 4; ++i) *each.d.begin()[i] = results[i];
     }
   });
+}
+
+void mma(Type a_type, Type b_type, Vector d, Vector a, Vector b, Vector c) {
+  multiply_in_warp({256 / bits_of(a_type), 0, a_type, b_type, Type::ue8m0, d, a, b, c});
+}
+
+void mma_scaled(int k, int scale_count, Type a_type, Type b_type, Type scale_type, Vector d, Vector a, Vector b,
+                Vector c, Vector a_scales, Selector a_selector, Vector b_scales, Selector b_selector) {
+  expect_length(a_scales, 1), expect_length(b_scales, 1);
+  multiply_in_warp({k, scale_count, a_type, b_type, scale_type, d, a, b, c, **a_scales.begin(), **b_scales.begin(),
+                    a_selector, b_selector});
 }
 
 struct Wgmma {
@@ -128,12 +119,12 @@ static void read_described_matrix(b64 descriptor, int n) {
 
 static void retire(const ThreadWgmmas* lanes, size_t position) {
   const Wgmma& first = lanes[0].in_flight[position];
-  product.start(first.a_type, first.b_type, first.n);
+  product.start(first.a_type, first.b_type, first.n, 256 / bits_of(first.a_type));
   for (int lane = 0; lane < 32; ++lane) {
     const Wgmma* each = position < lanes[lane].in_flight.size() ? &lanes[lane].in_flight[position] : nullptr;
     if (!each || each->n != first.n || each->descriptor != first.descriptor || each->accumulates != first.accumulates)
       fail("lanes 0 and %d disagree on a wgmma: its shape, descriptor and predicate must be the same", lane);
-    for (int i = 0; i < 4; ++i) product.set_a(lane, i, *each->a[i]);
+    for (int i = 0; i < 4; ++i) product.set_fragment(lane, i, *each->a[i]);
   }
   read_described_matrix(first.descriptor, first.n);
   product.multiply();

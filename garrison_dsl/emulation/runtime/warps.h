@@ -174,6 +174,7 @@ void bar_red(bool needs_all, bool& d, b32 barrier, b32 threads, bool holds) {
   BarrierOperands mine = {barrier, threads, holds, holds};
   meet({"barrier", int(barrier)}, ~0u, &mine, warp_at_barrier);
   d = needs_all ? mine.all : mine.any;
+  ++barrier_waits[fibers::current];
 }
 
 void bar_sync(b32 barrier, b32 threads) {
