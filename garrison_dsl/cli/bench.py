@@ -1,4 +1,4 @@
-"""`garrison bench`: times kernels, and checks every output that it times."""
+"""Times kernels, and checks every output that it times."""
 
 from __future__ import annotations
 

@@ -13,18 +13,17 @@ from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.kernels import Kernel
 from garrison_dsl.ir.plan import Emitted
-from garrison_dsl.language import Module
-from garrison_dsl.reference import compare
-from garrison_dsl.spec import Spec
-from garrison_dsl.tensors import bind_arguments, random_inputs
+from garrison_dsl.reference import Comparison, compare
+from garrison_dsl.runtime import kernel as runtime
+from garrison_dsl.tensors import QuantizedTensor, Value, bind_arguments, random_inputs
 
 
 def execute(
-    module: Module, kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace
+    kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace
 ) -> bool:
     """Whether the output is within the error bound."""
     emulated = target.name if target and arguments.emulate else None
-    device = torch.device("cpu") if emulated else _device_for(target)
+    device = torch.device("cpu") if emulated else device_for(target)
     if arguments.output is not None:
         tensor_files.check_writable(arguments.output)
     if arguments.inputs is None:
@@ -37,12 +36,8 @@ def execute(
     sizes = {name: bound.sizes[name] for name in kernel.sizes}
     weights = frozenset() if arguments.in_place else options.weights_of(kernel, sizes)
 
-    progress(f"compiling and {'emulating' if emulated else 'running'} {kernel.name}")
-    prepared = Spec(module).kernel(kernel.name, emulate=emulated).prepare(**{name: inputs[name] for name in weights})
-    rest = {name: value for name, value in inputs.items() if name not in weights}
-    output, plan = prepared(**rest), prepared._plan(prepared._bind((), rest))
-    progress("computing the float64 reference")
-    comparison = compare(kernel, bound, output, plan.precision)
+    progress(f"compiling and {'emulating' if emulated else 'running'} {kernel.name}, then the float64 reference")
+    output, plan, comparison = run_and_compare(kernel, inputs, weights, target if emulated else None)
 
     place = plan.request.target.name + ", emulated," * arguments.emulate
     print(options.heading(kernel, place, sizes, dims if arguments.inputs is None else sizes))
@@ -54,21 +49,35 @@ def execute(
     return comparison.ok
 
 
-def _device_for(target: Target | None) -> torch.device:
+def run_and_compare(
+    kernel: Kernel, inputs: dict[str, Value], weights: frozenset[str], emulated: Target | None
+) -> tuple[torch.Tensor | QuantizedTensor, Emitted, Comparison]:
+    prepared = runtime.Kernel(kernel, emulated).prepare(**{name: inputs[name] for name in weights})
+    rest = {name: value for name, value in inputs.items() if name not in weights}
+    output, plan = prepared(**rest), prepared._plan(prepared._bind((), rest))
+    return output, plan, compare(kernel, bind_arguments(kernel, (), inputs), output, plan.precision)
+
+
+def device_for(target: Target | None) -> torch.device:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0)
     present = [target_of_capability(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
     for gpu, offered in enumerate(present):
         if offered and target in (None, offered):
             return torch.device("cuda", gpu)
+    if (target is None or target.backend == "metal") and torch.backends.mps.is_available():
+        return torch.device("mps")
     if target is None or target.backend == "cpu":
         return torch.device("cpu")
+    fix = "add --emulate to run that target's source on the CPU, or leave out --target"
+    if target.backend == "metal":
+        raise error("--target metal needs an Apple GPU, and torch finds none", fix)
     names = ", ".join(dict.fromkeys(each.name for each in present if each))
     found = f"only {names}" if names else "none" if torch.version.cuda else "none, as it was built without CUDA"
     message = f"--target {target.name} needs such a GPU, and torch finds {found}"
-    raise error(message, "add --emulate to run that target's source on the CPU, or leave out --target")
+    raise error(message, fix)
 
 
 def _path(plan: Emitted) -> str:
-    if plan.tuned:
-        return f"tuned, {plan.tiling}"
+    if plan.tuned or plan.path == "metal":
+        return f"{plan.path}, {plan.tiling}"
     return "; ".join([plan.path, *(f"not {each.what}: {each.why}" for each in plan.rejections)])

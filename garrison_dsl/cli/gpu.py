@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import platform
 
 from garrison_dsl.hardware.targets import TARGETS, Target, target_named
 
@@ -20,6 +21,8 @@ def target_of_capability(major: int, minor: int) -> Target | None:
 
 
 def _first_gpu() -> Target | None:
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return TARGETS["metal"]
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--emit",
         choices=_COMMENT_MARKS,
-        help="each launch's TileLang program, its TIR before TileLang's passes, its CUDA or C, its PTX or its SASS",
+        help="each launch's TileLang program, its TIR before TileLang's passes, its CUDA, Metal or C, its PTX or SASS",
     )
     parser.add_argument("--preparation", action="store_true", help="with --emit: the programs that pack the weights")
 

@@ -24,18 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--seed", type=int, metavar="N", help="the seed of the random inputs (default: 0)")
     parser.add_argument("--output", metavar="FILE", help="write the output to this .safetensors file")
-    parser.add_argument("--emulate", action="store_true", help="run a CUDA target's source on the CPU, slowly")
+    parser.add_argument("--emulate", action="store_true", help="run a GPU target's source on the CPU, slowly")
 
 
 def run(arguments: argparse.Namespace) -> int:
     dims = options.parse_dims(arguments.dims)
     target = None if arguments.target is None else target_named(arguments.target)
-    if arguments.emulate and (target is None or target.backend != "cuda"):
-        raise error("--emulate needs a CUDA target", "add one, as in --target sm90")
+    if arguments.emulate and (target is None or target.backend == "cpu"):
+        raise error("--emulate needs a GPU target", "add one, as in --target sm90")
     module = load_module(arguments.spec)
     kernel = choose_kernel(module, arguments.kernel)
     options.check_dims(dims, [kernel])
     # Imported last, so that a slip is reported without waiting for torch.
     from garrison_dsl.cli.execution import execute
 
-    return 0 if execute(module, kernel, target, dims, arguments) else 1
+    return 0 if execute(kernel, target, dims, arguments) else 1

@@ -27,6 +27,7 @@ class Target:
     processors: int = 1  # the runtime puts the device's own count here
     clocks_per_us: float = 1700
     dram_bytes_per_us: float = 1e6
+    evidence: Literal["ran on hardware", "emulated", "assembled only"] = "emulated"
 
 
 _AMPERE = wide("mma", 1024) + integer("mma", 2048)
@@ -36,7 +37,7 @@ _HOPPER = wide("wgmma", 2048) + integer("wgmma", 4096) + fp8("wgmma", 4096, accu
 _SM80 = Target("sm80", "cuda", 80, "sm_80", _AMPERE, shared_bytes=164 * KIB, processors=108, clocks_per_us=1400)
 _SM86 = Target("sm86", "cuda", 86, "sm_86", wide("mma", 256) + integer("mma", 1024), shared_bytes=100 * KIB)
 _ROWS = (
-    Target("cpu", "cpu"),
+    Target("cpu", "cpu", evidence="ran on hardware"),
     replace(_SM80, dram_bytes_per_us=1.7e6),
     replace(_SM86, threads=1536, processors=82, dram_bytes_per_us=0.85e6),
     Target(
@@ -56,6 +57,7 @@ _ROWS = (
         shared_bytes=228 * KIB,
         processors=132,
         dram_bytes_per_us=3.0e6,
+        evidence="ran on hardware",
     ),
     Target(
         *("sm100", "cuda", 100, "sm_100a", tensor_memory(4096) + integer("tcgen05", 8192, "i8")),

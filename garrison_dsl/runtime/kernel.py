@@ -17,6 +17,7 @@ from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
 from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.formats import Format
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
@@ -156,6 +157,8 @@ class PreparedKernel:
 
     def _call_for(self, bound: Bound, tiling: Tiling | None = None) -> tuple[Call, Values]:
         machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling)
+        if machine.target.evidence != "ran on hardware" and not machine.emulates and 0 not in bound.sizes.values():
+            check_once(machine, plan)
         call = Call(machine, plan, bound.sizes, Format(self._ir.output.tensor.format))
         return call, {**self._values, **self._packs_for(machine, plan.request).values}
 

@@ -1,0 +1,1 @@
+"""A few dozen small kernels that together take every path of a target."""
