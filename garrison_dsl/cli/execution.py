@@ -18,9 +18,7 @@ from garrison_dsl.runtime import kernel as runtime
 from garrison_dsl.tensors import QuantizedTensor, Value, bind_arguments, random_inputs
 
 
-def execute(
-    kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace
-) -> bool:
+def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace) -> bool:
     """Whether the output is within the error bound."""
     emulated = target.name if target and arguments.emulate else None
     device = torch.device("cpu") if emulated else device_for(target)

@@ -18,11 +18,15 @@ class Case:
 
     @property
     def kernel(self) -> Kernel:
-        return loads_module(f"use std.mx; use std.scaled; use std.affine; use std.bnb; kernel f{self.text}").kernels["f"]
+        return loads_module(f"use std.mx; use std.scaled; use std.affine; use std.bnb; kernel f{self.text}").kernels[
+            "f"
+        ]
 
 
 def _linear(name: str, x: str, w: str, y: str = "float32", in_place: bool = False) -> Case:
-    return Case(name, f"(x: {x}[M, K], w: {w}[N, K]) -> y: {y}[M, N] {{ y[m, n] = sum[k](x[m, k] * w[n, k]) }}", in_place)
+    return Case(
+        name, f"(x: {x}[M, K], w: {w}[N, K]) -> y: {y}[M, N] {{ y[m, n] = sum[k](x[m, k] * w[n, k]) }}", in_place
+    )
 
 
 _FP4 = "per_row(float4_e2m1fn)"

@@ -12,7 +12,10 @@ from garrison_dsl.runtime.formats import quantize_on
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import encode
 
-OWN = "format centred[n, k] { q: int5[n, k]; c: float16[n // 3, k // 24]; decode q / 4 + c\n encode v { c = mean[c](v); q = (v - c) * 4 } }"
+OWN = """format centred[n, k] {
+  q: int5[n, k]; c: float16[n // 3, k // 24]; decode q / 4 + c
+  encode v { c = mean[c](v); q = (v - c) * 4 }
+}"""
 FORMATS = [entry.name for entry in library() if entry.has_encode and entry.instantiable]
 FORMATS += [
     "centred",

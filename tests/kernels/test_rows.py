@@ -6,20 +6,23 @@ from support.checking import GPU, USES, cases, check, check_random, device_of, k
 
 from garrison_dsl.tensors import random_inputs
 
-GROUPED = """kernel f(x: bfloat16[T, K], token: int32[M], offsets: int32[E + 1], w: fp8_block[E, N, K]) -> y: bfloat16[M, N] {
-  y[m, n] = sum[k](x[token[m], k] * w[segment(offsets, m), n, k]) }"""
+GROUPED = """kernel f(x: bfloat16[T, K], token: int32[M], offsets: int32[E + 1], w: fp8_block[E, N, K])
+  -> y: bfloat16[M, N] { y[m, n] = sum[k](x[token[m], k] * w[segment(offsets, m), n, k]) }"""
 ROUTED = """kernel f(x: float16[T, K], ids: int32[T, J], p: float32[T, J], w: mlx[E, N, K]) -> y: float16[T, J, N] {
   y[t, j, n] = p[t, j] * sum[k](x[t, k] * w[ids[t, j], n, k]) }"""
 KERNELS = {
-    "flat": "kernel f(x: bfloat16[E, M, K], w: mxfp4[N, K]) -> y: bfloat16[E, M, N] { y[e, m, n] = sum[k](x[e, m, k] * w[n, k]) }",
+    "flat": """kernel f(x: bfloat16[E, M, K], w: mxfp4[N, K]) -> y: bfloat16[E, M, N] {
+      y[e, m, n] = sum[k](x[e, m, k] * w[n, k]) }""",
     "batched": """kernel f(x: bfloat16[E, M, K], w: nvfp4[E, N, K]) -> y: bfloat16[E, M, N] {
       y[e, m, n] = sum[k](x[e, m, k] * w[e, n, k]) }""",
     "batched by id": """kernel f(x: bfloat16[J, M, K], ids: int64[J], w: int8_row[E, N, K]) -> y: bfloat16[J, M, N] {
       y[j, m, n] = sum[k](x[j, m, k] * w[ids[j], n, k]) }""",
     "ragged and gathered": GROUPED,
-    "ragged fp8": """kernel f(x: fp8_group[M, K], offsets: int32[E + 1], w: fp8_block[E, N, K], b: float32[E, N]) -> y: bfloat16[M, N] {
+    "ragged fp8": """kernel f(x: fp8_group[M, K], offsets: int32[E + 1], w: fp8_block[E, N, K], b: float32[E, N])
+      -> y: bfloat16[M, N] {
       y[m, n] = sum[k](x[m, k] * w[segment(offsets, m), n, k]) + b[segment(offsets, m), n] }""",
-    "ragged gradient": """kernel f(dy: bfloat16[M, N], offsets: int32[E + 1], w: fp8_row[E, N, K]) -> dx: bfloat16[M, K] {
+    "ragged gradient": """kernel f(dy: bfloat16[M, N], offsets: int32[E + 1], w: fp8_row[E, N, K])
+      -> dx: bfloat16[M, K] {
       dx[m, k] = sum[n](dy[m, n] * w[segment(offsets, m), n, k]) }""",
     "routed": ROUTED,
     "routed and gated": """kernel f(x: fp8_row[T, K], ids: int32[T], w: mxfp4[E, 2 * N, K]) -> y: mxfp8[T, N] {

@@ -12,7 +12,9 @@ OWN = """
 use std.ct; use std.bitnet
 format per_column[n, k] { q: int4[n, k]; s: float16[k]; decode q * s }
 format codebook[n, k] { q: uint3[n, k]; book: float16[n, q]; decode book }
-format two_sided[n, k] { q: int4[n, k]; up: float16[n, k // 32]; down: float16[n, k // 32]; decode q * where(q < 0, down, up) }
+format two_sided[n, k] {
+  q: int4[n, k]; up: float16[n, k // 32]; down: float16[n, k // 32]; decode q * where(q < 0, down, up)
+}
 type ramp = table(-9, -7.5, -6, -5, -4, -3.3, -2.7, -2.2, -1.8, -1.4, -1.1, -0.8, -0.6, -0.4, -0.2, -0.1,
                   0, 0.1, 0.2, 0.4, 0.6, 0.8, 1.1, 1.4, 1.8, 2.2, 2.7, 3.3, 4, 5, 6, 7.5)
 """

@@ -37,7 +37,9 @@ def test_no_rows(place):
 
 @pytest.mark.parametrize("place", ["cpu", GPU])
 def test_an_empty_sum_is_zero(place):
-    text = "kernel f(x: float32[M, K], w: float32[N, K]) -> y: float32[M, N] { y[m, n] = 1 + sum[k](x[m, k] * w[n, k]) }"
+    text = (
+        "kernel f(x: float32[M, K], w: float32[N, K]) -> y: float32[M, N] { y[m, n] = 1 + sum[k](x[m, k] * w[n, k]) }"
+    )
     x, w = (torch.empty(rows, 0, device=device_of(place)) for rows in (2, 3))
     assert kernel_on(place, text)(x, w).tolist() == [[1.0] * 3] * 2
 

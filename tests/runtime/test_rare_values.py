@@ -30,7 +30,9 @@ def bytes_of(*values):
 @pytest.mark.parametrize("place", PLACES)
 def test_extreme_scale_codes(place):
     ones = torch.full((3, 32), 0x22, dtype=torch.uint8)
-    y, warning = multiply(place, "mxfp4", {"q": ones, "s": bytes_of([0, 0], [134, 0], [255, 0])}, torch.eye(1, 64).bfloat16() * 2**20)
+    y, warning = multiply(
+        place, "mxfp4", {"q": ones, "s": bytes_of([0, 0], [134, 0], [255, 0])}, torch.eye(1, 64).bfloat16() * 2**20
+    )
     assert y[:2] == [2.0**-107, 2.0**27] and math.isnan(y[2])
     assert ("longer decode" in warning) == (place != "cpu")
 
