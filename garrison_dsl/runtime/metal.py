@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -48,7 +47,6 @@ def _compile(program: Program, source: DeviceSource, emulates: bool) -> Any:
         from garrison_dsl.emulation.metal import compile_shader
 
         return getattr(compile_shader(source.text), source.entry)
-    warnings.warn("Garrison's Metal kernels have only been checked by emulation, never on an Apple GPU", stacklevel=1)
     try:
         function = getattr(torch.mps.compile_shader(source.text), source.entry)
     except (RuntimeError, SyntaxError) as cause:  # torch reports what the compiler says as a SyntaxError

@@ -59,7 +59,7 @@ def test_the_output_says_which_sizes_are_defaults():
         (["lower", LINEAR, "--target", "cpu", "--emit", "ptx"], "the cpu target has no PTX"),
         (["lower", LINEAR, "--preparation"], "--preparation needs --emit"),
         (["lower", LINEAR, "--target", "cpu", "--emit", "tir", "--preparation"], "packs nothing on the cpu path"),
-        (["run", LINEAR, "--emulate"], "--emulate needs a CUDA target"),
+        (["run", LINEAR, "--emulate"], "--emulate needs a GPU target"),
     ],
 )
 def test_wrong_usage_is_a_diagnostic(words, message):

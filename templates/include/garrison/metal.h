@@ -40,6 +40,17 @@ GQ_FN float gq_approximate_erf(float x) {
   return copysign(1.f - tail * precise::exp(-x * x), x);
 }
 
+// A subnormal divisor may count as zero. The scale of an all-zero block can be one, and 0 / 0 would encode NaN.
+#define GQ_OWN_DIVISION
+GQ_FN float gq_divide(float a, float b) {
+  uint size = gq_as_bits(b) & 0x7fffffffu;
+  bool subnormal = size < 0x800000u;
+  float raised = copysign(float(size) * gq_as_float(0x800000u), b);  // b * 2^23
+  return (subnormal ? a * 8388608.f : a) / (subnormal ? raised : b);
+}
+
+GQ_FN float gq_divide_or_zero(float a, float b) { return gq_as_bits(b) << 1 ? gq_divide(a, b) : 0.f; }
+
 #include "scalar.h"
 
 GQ_FN float gq_from_float16(uint code) { return float(as_type<half>(ushort(code))); }

@@ -25,8 +25,10 @@ GQ_FN float gq_sigmoid(float x) { return gq_quotient(1.f, 1.f + expf(-x)); }
 GQ_FN float gq_silu(float x) { return gq_quotient(x, 1.f + expf(-x)); }
 GQ_FN float gq_gelu(float x) { return 0.5f * x * (1.f + erff(x * 0.70710678f)); }
 GQ_FN float gq_gelu_tanh(float x) { return 0.5f * x * (1.f + tanhf(0.79788456f * (x + 0.044715f * x * x * x))); }
+#ifndef GQ_OWN_DIVISION
 GQ_FN float gq_divide(float a, float b) { return a / b; }
 GQ_FN float gq_divide_or_zero(float a, float b) { return b == 0.f ? 0.f : a / b; }
+#endif
 GQ_FN int gq_differ(float a, float b) { return a != b; }
 GQ_FN int gq_equal(float a, float b) { return a == b; }
 GQ_FN int gq_less(float a, float b) { return a < b; }
