@@ -36,7 +36,7 @@ class Rates:
 
     launch_us: float = 2.6
     dram_efficiency: float = 0.92
-    l2_bytes_per_clock: float = 28
+    l2_bytes_per_clock: float = 40
     memory_latency: float = 1200
     issue_cost: float = 1.25  # of a decode instruction
     step_overhead: float = 30  # instructions
@@ -47,6 +47,13 @@ class Rates:
     sharing_us: float = 0.9
     partial_bytes_per_clock: float = 40
     store_clocks: float = 0.09  # for each output
+    mma_issue: float = 1.5  # instructions, with its share of the loads
+    wgmma_issue: float = 2.0
+    tensor_slowdown: float = 1.0
+    piece_us: float = 0.02  # for each block that shares a tile
+    straddle_us: float = 0.3  # where a block's share crosses from one tile into the next
+    block_us: float = 0.03  # for each block that a multiprocessor starts
+    l2_bytes_per_clock_in_all: float = 3200
 
 
 RATES = Rates()
@@ -66,11 +73,11 @@ def estimate(
         causes = {name: causes.get(name, 0) + steps * cost for name, cost in costs.items()}
     outputs = tiling.block_m * tiling.block_n
     clocks += (rounds + -(-rest // sharers)) * outputs * rates.store_clocks
-    fixed_us = rates.launch_us
+    fixed_us = rates.launch_us + rates.block_us * -(-blocks // target.processors)
     if rest and (sharers > rest or rest % sharers):
         pieces = sharers / rest if sharers % rest == 0 else math.ceil(sharers / rest) + 0.5
         clocks += (pieces + 1) * outputs * problem.sums * 4 / rates.partial_bytes_per_clock
-        fixed_us += rates.sharing_us
+        fixed_us += rates.sharing_us + rates.piece_us * pieces + rates.straddle_us * bool(sharers % rest)
     causes["launch"] = fixed_us * target.clocks_per_us
     return Estimate(fixed_us + clocks / target.clocks_per_us, max(causes, key=causes.__getitem__))
 
@@ -87,14 +94,16 @@ def _step_costs(
     issued = problem.decode_steps + problem.promote_steps * problem.sums * tiling.block_m / 2
     if instruction.family != "mma":
         per_instruction = max(per_instruction, rates.shortest_wgmma)
+        issued += rates.wgmma_issue * problem.sums * BLOB_DEPTH / instruction.k
     else:
-        issued += 1.5 * problem.sums * BLOB_DEPTH / instruction.k * tiling.block_m / 8
-    multiply = per_instruction * problem.sums * BLOB_DEPTH / instruction.k
+        issued += rates.mma_issue * problem.sums * BLOB_DEPTH / instruction.k * tiling.block_m / 8
+    multiply = rates.tensor_slowdown * per_instruction * problem.sums * BLOB_DEPTH / instruction.k
     per_warp = issued * tiling.reps + rates.step_overhead
     dram = target.dram_bytes_per_us * rates.dram_efficiency / target.clocks_per_us
     return {
         "DRAM": active * weight_bytes / reuse / dram,
-        "L2": together * (weight_bytes + row_bytes) / rates.l2_bytes_per_clock,
+        "L2": (weight_bytes + row_bytes)
+        * max(together / rates.l2_bytes_per_clock, active / rates.l2_bytes_per_clock_in_all),
         "tensor cores": together * blobs * multiply,
         "decode instructions": together * tiling.groups * per_warp * rates.issue_cost,
         "too few warps": per_warp * rates.warp_latency + rates.step_latency,

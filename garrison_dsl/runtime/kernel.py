@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from garrison_dsl import reference
-from garrison_dsl.errors import error
+from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
 from garrison_dsl.ir.plan import Emitted, Request
@@ -130,19 +130,18 @@ class PreparedKernel:
                 self._packs[key] = pack(machine, request, self._values) if self._names else Packs(request)
         return self._packs[key]
 
-    def _pack_now(self) -> Packs:
+    def _pack_now(self) -> Packs | None:
         """Afterwards only what a call reads is kept, so that the original codes can be freed."""
         assert self._device
         machine = machine_for(self._device, self._emulated)
         request = self._request(machine, self._sizes)
-        check_kernel_at(self._ir, {**request.sizes, **dict.fromkeys(request.expected_sizes, 0)})
+        try:
+            check_kernel_at(self._ir, {**request.sizes, **request.expected_sizes})
+        except Error:
+            return None  # the first call has the true sizes, and either packs or says what is wrong
         packs = self._packs_for(machine, request)
         if packs.sources:
             read = {each.key for program in plans.emitted(packs.request).programs for each in program.parameters}
-            lost = {key for key in read if key.partition(".")[0] in self._names} - self._values.keys()
-            if lost:
-                message = f"'{self._ir.name}' reads {min(lost)} in place, but the prepared tensor no longer holds it"
-                raise error(message, "prepare this kernel from the original tensor")
             unread = {key for key in self._values if key.partition(".")[0] in packs.sources} - read
             self._values = {key: value for key, value in self._values.items() if key not in unread}
         return packs

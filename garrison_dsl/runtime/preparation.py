@@ -78,8 +78,7 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
         return pack(machine, replace(request, trust="carrier"), values)
     if _overflows(plan, faults):
         return pack(machine, replace(request, trust="nothing"), values)
-    read = {each.key.split(".")[0] for packer in packers for each in packer.parameters} & request.prepared
-    return Packs(request, made, frozenset(read), _signature(plan), faults)
+    return Packs(request, made, _sources(request), _signature(plan), faults)
 
 
 def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> Packs:
@@ -89,7 +88,12 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
     for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
         wanted = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, transposed=transposed)
         plan = plans.packed(wanted)
-        if plan.tuned and _signature(plan) == packs.signature and not _overflows(plan, packs.faults):
+        alike = plan.tuned and _signature(plan) == packs.signature and _sources(wanted) == {name}
+        if alike and not _overflows(plan, packs.faults):
+            read = {each.key for program in plans.emitted(wanted).programs for each in program.parameters}
+            if lost := {key for key in read if key.partition(".")[0] == name} - values_of(name, shared).keys():
+                why = f"this kernel reads {min(lost)} in place, and only its packed form was kept"
+                break
             return replace(packs, request=wanted, sources=frozenset([name]))
         why = "this kernel needs another carrier or reads it differently" if plan.tuned else plan.rejections[0].why
     message = f"'{request.kernel.name}' cannot share {shared} as '{name}': {why}"
@@ -102,6 +106,11 @@ def fields_of(name: str, values: Values) -> dict[str, Any]:
 
 def values_of(name: str, tensor: PreparedTensor) -> Values:
     return {field_key(name, each): value for each, value in tensor._fields.items()}
+
+
+def _sources(request: Request) -> frozenset[str]:
+    keys = (each.key for packer in plans.packers(request) for each in packer.parameters)
+    return request.prepared & {key.partition(".")[0] for key in keys}
 
 
 def _overflows(plan: Packed, faults: int) -> bool:

@@ -95,7 +95,8 @@ def test_wrong_arguments(call, message):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_names_of_a_spec_stay_names(place):
-    text = """kernel class(int: bfloat16[T, block], threadIdx: mxfp4[min, block], T_: float32[min]) -> def: float32[T, min] {
+    text = """kernel class(int: bfloat16[T, block], threadIdx: mxfp4[min, block], T_: float32[min])
+      -> def: float32[T, min] {
       def[lane, thread] = sum[stage](int[lane, stage] * threadIdx[thread, stage]) + T_[thread] }"""
     kernel = kernel_on(place, USES + text)
     inputs = moved(random_inputs(kernel._ir, {"T": 3, "block": 128, "min": 64}), place)

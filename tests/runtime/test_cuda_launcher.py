@@ -31,7 +31,7 @@ int cuTensorMapEncodeTiled(void*, int, unsigned, void*, uint64_t* shape, uint64_
   printf("map %lu x %lu, pitch %lu, box %u x %u\n", shape[1], shape[0], *pitch, box[1], box[0]);
   return 0;
 }
-int cuLaunchKernel(void*, unsigned blocks, int, int, unsigned threads, int, int, unsigned, void*, void** values, void*) {
+int cuLaunchKernel(void*, unsigned blocks, int, int, unsigned threads, int, int, unsigned, void*, void** values) {
   printf("launch %u x %u, M = %d\n", blocks, threads, *(int*)values[atoi(getenv("PLACE_OF_M"))]);
   return blocks > 100;
 }
