@@ -1,0 +1,83 @@
+"""Each operand pair on each target that no test machine has, emulated and held to the reference."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from support.checking import USES, check, check_random, kernel_on, linear
+from targets.paths import FP4, PAIRS, SIZES, UNTRIED, chosen, with_pins
+
+from garrison_dsl.tensors import random_inputs
+
+QUICK = {
+    "sm80": ["fp16"],
+    "sm86": ["int8"],
+    "sm89": ["fp8 by row"],
+    "sm100": ["bf16", "int8", "fp8 by block", "mxfp8 x mxfp4"],
+    "sm120": ["fp4 x fp4", "fp8 x fp4", "fp4 x fp8", "mxfp6", "mxfp4", "unscaled x mxfp4", "nvfp4"],
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("target", "pair"), chosen(itertools.product(UNTRIED, PAIRS), **QUICK))
+def test_operand_pair(target, pair):
+    x, w = PAIRS[pair]
+    assert check_random(target, linear(w, x), SIZES).plan.path == "tuned"
+
+
+def with_scales(tensor, change):
+    scales = tensor.fields["s"]
+    return replace(tensor, fields={**tensor.fields, "s": change(scales.view(torch.uint8).clone()).view(scales.dtype)})
+
+
+@pytest.mark.filterwarnings("ignore:.*takes a longer decode")
+@pytest.mark.parametrize(("target", "name"), chosen(itertools.product(["sm100", "sm120"], "xw"), sm120="x"))
+def test_negative_nvfp4_scales(target, name):
+    """The instruction's scales have no sign. Rows move theirs onto the codes; such weights take another path."""
+    kernel, generator = kernel_on(target, linear("nvfp4", "nvfp4")), torch.Generator().manual_seed(0)
+    inputs = random_inputs(kernel._ir, SIZES)
+    inputs[name] = with_scales(inputs[name], lambda s: s ^ torch.randint(2, s.shape, generator=generator).byte() * 128)
+    outcome = check(kernel, inputs, ["w"])
+    assert outcome.comparison.relative_error < 0.004
+    assert (outcome.plan.tuned.instruction.kind == "mxf4nvf4") == ((target, name) == ("sm120", "x"))
+
+
+@pytest.mark.parametrize(("target", "pair"), [("sm100", "mxfp8 x mxfp4"), ("sm120", "mxfp4"), ("sm120", "nvfp4")])
+def test_a_nan_scale_spoils_only_its_own_row(target, pair):
+    x, w = PAIRS[pair]
+    kernel = kernel_on(target, linear(w, x))
+    inputs = random_inputs(kernel._ir, SIZES)
+
+    def spoil(scales):
+        scales[4, 0] = scales[9, -1] = 255
+        return scales
+
+    y = check(kernel, {**inputs, "x": with_scales(inputs["x"], spoil)}, ["w"]).output
+    assert y.isnan().any(1).nonzero().flatten().tolist() == [4, 9]
+
+
+FLAT = "format flat[n, k] { q: float4_e2m1fn[n * 333 + k]; s: float32[n]; decode q * s }\n"
+SHIFTED = """kernel f(x: per_row(float4_e2m1fn)[M, K + 1], w: {}[N, K]) -> y: bfloat16[M, N] {{
+  y[m, n] = sum[k](x[m, k + 1] * w[n, k]) }}"""
+ODD_NIBBLES = {
+    "shifted": USES + SHIFTED.format(FP4),
+    "shifted, with scaled weights": USES + SHIFTED.format("mxfp4"),
+    "flattened": linear("flat", "flat", uses=FLAT),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), chosen(itertools.product(["sm100", "sm120"], ODD_NIBBLES), sm120=list(ODD_NIBBLES)[1:])
+)
+def test_packed_fp4_at_odd_nibbles(target, name):
+    plan = check_random(target, ODD_NIBBLES[name], {**SIZES, "K": 333 if name == "flattened" else 352}).plan
+    assert str(plan.tuned.instruction.row_carrier) == {"sm100": "float8_e4m3fn", "sm120": "float4_e2m1fn"}[target]
+
+
+@pytest.mark.parametrize(
+    ("target", "block_k"), chosen(itertools.product(UNTRIED, (32, 64, 128)), sm100=[128], sm120=[32])
+)
+def test_block_k(target, block_k):
+    plan = check_random(target, with_pins(linear("mxfp4", "mxfp8"), block_k=block_k), SIZES).plan
+    assert plan.tiling.block_k == block_k
