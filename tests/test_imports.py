@@ -16,6 +16,7 @@ LAYERS = [
     {"runtime"},
     {"bench", "selftest"},
     {"cli", "spec"},
+    {"nn"},
 ]
 
 

@@ -1,0 +1,147 @@
+"""What the quantized layers share: holding, moving, copying, saving and calling a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.errors import error
+from garrison_dsl.nn import operators
+from garrison_dsl.nn.kernels import FLOATS
+from garrison_dsl.nn.weight import Weight
+from garrison_dsl.spec import loads
+from garrison_dsl.tensors import Format, QuantizedTensor
+from garrison_dsl.tensors.binding import common_device, describe
+
+
+class QuantizedLayer(torch.nn.Module):
+    bias: torch.nn.Parameter | None
+
+    def __init__(self, w: QuantizedTensor, bias: Tensor | None, activations: Format | str | None, axes: str) -> None:
+        super().__init__()
+        if not isinstance(w, QuantizedTensor):
+            fix = "make one with Format.quantize or Format.bind, or use from_float"
+            raise error(f"the weight must be a QuantizedTensor, not {describe(w)}", fix)
+        if len(w.shape) != len(axes):
+            message = f"the weight of a {type(self).__name__} is [{', '.join(axes)}], not {list(w.shape)}"
+            raise error(message, "use QuantLinear for [N, K] and QuantExperts for [E, N, K]")
+        self.out_features, self.in_features = w.shape[-2:]
+        self.activations = None if activations is None else _activation_format(activations)
+        self.register_parameter("bias", None if bias is None else _as_bias(bias, w))
+        self._hold(w, w.device)
+
+    @property
+    def weight(self) -> QuantizedTensor:
+        """In its format's stored layout. A layer on a CUDA device keeps this in host memory."""
+        return self._weight.stored
+
+    def extra_repr(self) -> str:
+        activations = f", activations={self.activations.name}" if self.activations else ""
+        return f"{self.weight.format.name}{list(self.weight.shape)}, bias={self.bias is not None}{activations}"
+
+    def _hold(self, stored: QuantizedTensor, device: torch.device) -> None:
+        self._weight = Weight(stored, device, self.activations.ir if self.activations else None)
+        self._handle = operators.handle_for(self._weight)
+
+    def _checked_input(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.dtype not in FLOATS or not x.dim() or x.shape[-1] != self.in_features:
+            fix = f"give a bfloat16, float16 or float32 tensor of shape [..., {self.in_features}]"
+            raise error(f"the input of this {type(self).__name__} cannot be {describe(x)}", fix)
+        device = x.device
+        if device != self._handle.device:
+            message = f"the layer is on {self._handle.device}, but its input is on {device}"
+            raise error(message, "move them to one device with .to()")
+        if not x.is_meta and torch.is_autocast_enabled(device.type):
+            return x.to(torch.get_autocast_dtype(device.type))
+        return x
+
+    def _product(self, x: Tensor, ids: Tensor | None, bias: Tensor | None) -> Tensor:
+        if bias is not None and bias.dtype not in FLOATS:
+            raise error(f"the bias cannot be {describe(bias)}", "convert the layer to bfloat16, float16 or float32")
+        traced = torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing()
+        if traced or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
+            return operators.product(x, self._handle, ids, bias, self.out_features)
+        return self._weight.product(x, ids, bias)  # the dispatcher would cost more than the launch
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Only the device is taken from `fn`, so no conversion of dtypes can reach the fields."""
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self._weight.device)).device
+        if device != self._weight.device:
+            self._hold(self.weight, device)
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles take the stored layout, and prepare it again."""
+        return {**super().__getstate__(), "_weight": self.weight, "_handle": torch.empty_like(self._handle)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(state["_weight"], state["_handle"].device)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({f"{prefix}weight.{name}": field for name, field in self.weight.fields.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        names = {f"{prefix}weight.{name}": name for name in self.weight.fields}
+        missing_keys += [key for key in names if key not in state_dict]
+        if given := {name: state_dict[key] for key, name in names.items() if key in state_dict}:
+            self._load_fields(given, f"{prefix}weight", local_metadata.get("assign_to_params_buffers", False))
+        rest = {key: value for key, value in state_dict.items() if key not in names}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+    def _load_fields(self, given: dict[str, Tensor], name: str, assign: bool) -> None:
+        old, home = self.weight, next(iter(given.values())).device
+        kept = {field: tensor.to(home) for field, tensor in old.fields.items() if field not in given}
+        new = old.format.bind(kept | given, old.shape, name=name)
+        if assign:
+            self._hold(new, home)
+        else:
+            copies = {field: tensor.to(old.device, copy=True) for field, tensor in new.fields.items()}
+            self._hold(replace(new, fields=copies), self._weight.device)
+
+
+def format_from(format: Format | str) -> Format:
+    if isinstance(format, str):
+        return _library_format(format)
+    if not isinstance(format, Format):
+        fix = 'name one in the library, such as "std.mx.mxfp4", or give the result of Spec.format'
+        raise error(f"a format cannot be {describe(format)}", fix)
+    return format
+
+
+@lru_cache(maxsize=64)
+def _library_format(text: str) -> Format:
+    return loads("").format(text)
+
+
+def _activation_format(given: Format | str) -> Format:
+    format = format_from(given)
+    if format.ir.encode is None:
+        message = f"'{format.name}' has no encode, so activations cannot be quantized to it"
+        raise error(message, 'use a format that has one, such as "std.scaled.fp8_row"')
+    if len(format.ir.indices) > 2:
+        raise error(f"'{format.name}' has more axes than the activations' [M, K]", "use a format of one or two axes")
+    return format
+
+
+def _as_bias(bias: Tensor, w: QuantizedTensor) -> torch.nn.Parameter:
+    if not isinstance(bias, Tensor) or bias.dtype not in FLOATS or bias.shape != w.shape[:-1]:
+        fix = f"give a bfloat16, float16 or float32 tensor of shape {list(w.shape[:-1])}, or None"
+        raise error(f"the bias cannot be {describe(bias)}", fix)
+    common_device({"weight": w.device, "bias": bias.device})
+    return bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias.detach())

@@ -1,0 +1,81 @@
+"""The torch operators through which layers are differentiated and compiled.
+
+An operator takes only tensors and numbers, so a weight reaches it as a handle: a tensor of one byte whose storage
+refers to the weight. As a tensor it is an input of a compiled graph, so layers of one shape share the graph, and
+autograd keeps the weight alive by saving it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.errors import error
+from garrison_dsl.nn.weight import Weight
+
+_ATTRIBUTE = "garrison_weight"
+
+
+def handle_for(weight: Weight) -> Tensor:
+    with torch.inference_mode(False):  # or it could never be saved for a backward pass
+        handle = torch.zeros(1, dtype=torch.uint8, device=weight.device)
+    setattr(handle.untyped_storage(), _ATTRIBUTE, weight)
+    return handle
+
+
+def _weight_of(handle: Tensor) -> Weight:
+    weight = getattr(handle.untyped_storage(), _ATTRIBUTE, None)
+    if weight is None:
+        fix = "run the graph in the process that traced it, with no hook that copies or offloads saved tensors"
+        raise error("a quantized layer's handle was copied, and the copy does not lead to its weight", fix)
+    return weight
+
+
+@torch.library.custom_op("garrison::product", mutates_args=())
+def product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:
+    return _weight_of(handle).product(x, ids, bias)
+
+
+@torch.library.custom_op("garrison::input_gradient", mutates_args=())
+def input_gradient(dy: Tensor, handle: Tensor, ids: Tensor | None, columns: int) -> Tensor:
+    return _weight_of(handle).input_gradient(dy, ids)
+
+
+@product.register_fake
+def _fake_product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:
+    return x.new_empty((x.shape[0], columns) if ids is None else (*ids.shape, columns))
+
+
+@input_gradient.register_fake
+def _fake_input_gradient(dy: Tensor, handle: Tensor, ids: Tensor | None, columns: int) -> Tensor:
+    return dy.new_empty((dy.shape[0], columns))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, handle, ids, bias, _ = inputs
+    ctx.save_for_backward(ids)
+    # Not with the saved tensors, which hooks may copy to another device.
+    ctx.handle, ctx.in_features = handle, x.shape[1]
+    if bias is not None:
+        ctx.bias_shape, ctx.bias_dtype = bias.shape, bias.dtype
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    [ids] = ctx.saved_tensors
+    dx = input_gradient(dy, ctx.handle, ids, ctx.in_features) if ctx.needs_input_grad[0] else None
+    db = _bias_gradient(dy, ids, ctx.bias_shape[0]).to(ctx.bias_dtype) if ctx.needs_input_grad[3] else None
+    return dx, None, None, db, None
+
+
+def _bias_gradient(dy: Tensor, ids: Tensor | None, experts: int) -> Tensor:
+    if ids is None:
+        return dy.sum(0, dtype=torch.float32)
+    # Slots without an expert are added to a spare row, because dropping them would wait for the device.
+    rows = torch.where((ids >= 0) & (ids < experts), ids, experts).flatten()
+    sums = dy.new_zeros((experts + 1, dy.shape[-1]), dtype=torch.float32)
+    return sums.index_add(0, rows, dy.flatten(0, 1).float())[:experts]
+
+
+product.register_autograd(_backward, setup_context=_remember)
