@@ -33,7 +33,7 @@ class Spec:
         return Format(self._module.format(text))
 
     def kernel(self, name: str | None = None, *, emulate: str | None = None) -> Kernel:
-        """The name is optional where there is one kernel. `emulate` runs a CUDA target's source on the CPU."""
+        """The name is optional where there is one kernel. `emulate` runs a GPU target's source on the CPU."""
         from garrison_dsl.runtime.kernel import Kernel
 
         ir = choose_kernel(self._module, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from garrison_dsl.ir.plan import Emitted, Tuned
 from garrison_dsl.ir.text import show
+from garrison_dsl.passes.bounds import lower_bound
 from garrison_dsl.passes.select import describe_carriers, scale_places
 from garrison_dsl.passes.unpack import describe_precision, describe_recipe
 from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
@@ -65,10 +66,15 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
         ("rows", _ROWS[tuned.matrices.kind] + staged),
         ("tiling", f"{plan.tiling}, on {plan.tiling.blocks} blocks"),
     ]
-    estimates = dict(plan.ranking)
-    if plan.tiling in estimates:
-        time = estimates[plan.tiling]
-        rows.append(("estimate", f"{time.microseconds:.1f} us, limited by {time.limit}; best of {len(estimates)}"))
+    (picked, estimate), bound = plan.ranking[0], lower_bound(plan)
+    if plan.tiling == picked:
+        rows.append(
+            ("estimate", f"{estimate.microseconds:.1f} us, limited by {estimate.limit}; best of {len(plan.ranking)}")
+        )
+    else:
+        rows.append(("chosen by", f"a tuning record; the cost model would pick {picked}"))
+    distance = f"the estimate is {estimate.microseconds / bound.microseconds:.2f}x that"
+    rows.append(("lower bound", f"{bound.microseconds:.1f} us, set by {bound.limit}; {distance}"))
     return rows
 
 

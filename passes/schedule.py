@@ -109,18 +109,23 @@ def _rank(
         if tiling.block_m >= 4 * max(problem.rows, 4) and any(other.block_m < tiling.block_m for other in fit):
             continue
         for split_k in splits:
-            # Routing data can make more tiles than expected, so such kernels get every block that fits.
-            wanted = math.inf if problem.depends_on_data else tiles * split_k
-            blocks = int(min(target.processors * tiling.resident, wanted))
-            outcome = min(blocks, tiles % blocks * split_k), split_k > 1 and problem.deals_runs
+            launch = launched(problem, tiling, split_k, target)
+            outcome = min(launch.blocks, tiles % launch.blocks * split_k), split_k > 1 and problem.deals_runs
             if outcome not in seen and (split_k <= problem.steps or len(splits) == 1):
                 seen.add(outcome)
-                launched = replace(tiling, split_k=split_k, blocks=blocks)
-                ranking.append((launched, estimate(problem, launched, instructions[tiling.family], target)))
+                ranking.append((launch, estimate(problem, launch, instructions[tiling.family], target)))
     return tuple(sorted(ranking, key=lambda entry: entry[1].microseconds))
 
 
-def problem_of(plan: Packed, tuned: Tuned) -> Problem:
+def launched(problem: Problem, tiling: Tiling, split_k: int, target: Target) -> Tiling:
+    # Routing data can make more tiles than expected, so such kernels get every block that fits.
+    wanted = math.inf if problem.depends_on_data else problem.tiles(tiling) * split_k
+    return replace(tiling, split_k=split_k, blocks=int(min(target.processors * tiling.resident, wanted)))
+
+
+def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
+    """Rows are rounded up, so that nearby sizes share one ranking; `least` errs on the low side instead."""
+
     def expected(expr: Expr) -> int:
         return max(constant(expr, plan.request.expected_sizes), 1)
 
@@ -130,7 +135,8 @@ def problem_of(plan: Packed, tuned: Tuned) -> Problem:
     if matrices.groups:
         used = max(round(matrices.count * (1 - (1 - 1 / matrices.count) ** rows)), 1)
         each = min(rows, math.ceil(rows / used + math.sqrt(rows / used)))  # with room for an uneven spread
-    grid = min(max(8, 1 << each.bit_length() >> 2), 128)  # nearby sizes share one ranking
+        used, each = (max(used // 2, 1), max(rows // matrices.count // 2, 1)) if least else (used, each)
+    grid = 1 if least else min(max(8, 1 << each.bit_length() >> 2), 128)
     scales = bool(plan.recipes[0].scales) + (tuned.source.scale is not None)
     per_promotion = max(scales, 1) + 2 * tuned.instruction.sums_integers
     return Problem(

@@ -45,7 +45,8 @@ def describe(plan: Selected) -> list[str]:
         lines.append(f"row operand: {source.key}, {'by tiles' if source.pitch else 'row by row'}")
         lines += [f"promotion: every {tuned.promotion} products"] if tuned.promotion else []
     elif plan.gemms:
-        lines += ["instruction: float32 multiply-add", "carriers: row float32, column float32"]
+        lines += ["instruction: float32 multiply-add"] * (plan.path != "metal")
+        lines.append("carriers: row float32, column float32")
     lines += [f"scale {show(scale)}: {place}" for scale, place in dict.fromkeys(scale_places(plan))]
     return lines + [f"not {rejection.what}: {rejection.why}" for rejection in plan.rejections]
 
@@ -83,7 +84,8 @@ def _operands_of(instruction: Instruction) -> tuple[object, ...]:
 
 
 def describe_carriers(instruction: Instruction) -> str:
-    return f"row {instruction.describe(instruction.row_carrier)}, column {instruction.describe(instruction.column_carrier)}"
+    row, column = map(instruction.describe, (instruction.row_carrier, instruction.column_carrier))
+    return f"row {row}, column {column}"
 
 
 def _check_operands(plan: Factored) -> None:

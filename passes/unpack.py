@@ -16,6 +16,7 @@ from garrison_dsl.ir.types import FLOAT16, FloatType
 from garrison_dsl.passes.recipes import RecipeBuilder, overflows, times_in_float32
 
 _SMALLEST_FLOAT32 = 2.0**-149
+_FLUSHED = 2.0**-110  # Metal may take a subnormal scale for zero, and with it a code of up to 2^16
 
 
 def run(plan: Selected) -> Unpacked:
@@ -99,7 +100,7 @@ def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
     depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
     relative = (depth / 16 + 64) * 2.0**-23  # float32 sums in runs of at least 16, and decoding in float32
     if plan.tuned is None:
-        return Precision(relative, _SMALLEST_FLOAT32)
+        return Precision(relative, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
     instruction, carrier = plan.tuned.instruction, plan.tuned.instruction.column_carrier
     if instruction.accumulator_bits < 24:
         relative += (plan.tuned.promotion or depth) * 2.0 ** (1 - instruction.accumulator_bits)

@@ -236,8 +236,8 @@ class Body(Writer):
         raise AssertionError(f"cannot write {expr}")
 
     def _prints_exactly(self, value: float) -> bool:
-        """TileLang gives a Metal literal seven digits, even one that it has folded from two shorter ones."""
-        return value == 0 or (self.target.backend != "metal" and 2.0**-126 <= abs(value) <= 3.4e38)
+        """TileLang gives a literal of C or Metal seven digits, even one that it has folded from two shorter ones."""
+        return value == 0 or (self.target.backend == "cuda" and 2.0**-126 <= abs(value) <= 3.4e38)
 
     def _integer_operation(self, expr: Op) -> Typed:
         name, args = expr.name, expr.args

@@ -12,14 +12,15 @@ import torch
 from tqdm import tqdm
 
 from garrison_dsl.bench.peers import Peer, peers_for
-from garrison_dsl.bench.timing import copies_needed, microseconds
 from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
 from garrison_dsl.ir.plan import Request
+from garrison_dsl.passes.bounds import lower_bound
 from garrison_dsl.reference import compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel
 from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.runtime.timing import copies_needed, microseconds
 from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
 from garrison_dsl.toolchain.parallel import build_all
 
@@ -44,6 +45,7 @@ class Result:
     prepared_bytes: int
     path: str
     tiling: str
+    bound_microseconds: float | None
 
 
 def measure(jobs: Sequence[Job], device: torch.device) -> list[Result]:
@@ -75,7 +77,8 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
         contenders = [[partial(layer, *inputs.values()) for layer in layers]]
         contenders += [[partial(layer, *inputs.values()) for layer in peer.layers] for peer in peers]
         times, versions = dict(zip(errors, microseconds(contenders, device))), {p.name: p.version for p in peers}
-        yield Result(job.name, sizes, times, errors, versions, stored, held, plan.path, str(plan.tiling))
+        bound = lower_bound(plan).microseconds if plan.tuned else None
+        yield Result(job.name, sizes, times, errors, versions, stored, held, plan.path, str(plan.tiling), bound)
 
 
 def _sizes(cell: Request) -> dict[str, int]:

@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from garrison_dsl.bench.timing import copies_needed
 from garrison_dsl.bench.workloads import Workload
+from garrison_dsl.runtime.timing import copies_needed
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ def _table(name: str, results: list[Result]) -> Iterator[str]:
         *(f"{each} (us)" for each in (ours, *peers)),
         *(f"vs {peer}" for peer in peers),
         "weights (GB/s)",
+        "over the bound",
     ]
     rows = [header]
     for result in results:
@@ -32,6 +33,7 @@ def _table(name: str, results: list[Result]) -> Iterator[str]:
                 *row,
                 *(f"{times[peer] / times[ours]:.2f}x" for peer in peers),
                 f"{result.weight_bytes / times[ours] / 1000:.0f}",
+                f"{times[ours] / result.bound_microseconds:.2f}x" if result.bound_microseconds else "-",
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows)]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 
 from garrison_dsl.bench.workloads import CELLS, DEFAULT_WORKLOADS, WORKLOADS
 from garrison_dsl.cli import options
 from garrison_dsl.cli.gpu import choose_target
+from garrison_dsl.cli.output_files import check_writable, write_whole
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.kernels import Kernel
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     dims, target = options.parse_dims(arguments.dims), choose_target(arguments.target)
-    if arguments.json and not Path(arguments.json).parent.is_dir():
-        raise error(f"cannot write '{arguments.json}': its folder does not exist", "create it, or name another file")
+    if arguments.json:
+        check_writable(arguments.json)
     names = arguments.workload or (() if arguments.specs else DEFAULT_WORKLOADS)
     chosen = [(name, choose_kernel(loads_module(WORKLOADS[name].text), None), WORKLOADS[name]) for name in names]
     chosen += [(path, choose_kernel(load_module(path), arguments.kernel), None) for path in arguments.specs]
@@ -56,10 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{hardware}\n\n{report(results)}")
     if arguments.json:
         document = {"version": JSON_VERSION, "device": hardware, "results": list(map(dataclasses.asdict, results))}
-        try:
-            Path(arguments.json).write_text(json.dumps(document, indent=1) + "\n")
-        except OSError as cause:
-            raise error(f"cannot write '{arguments.json}': {cause.strerror}", "name another file") from None
+        write_whole(arguments.json, json.dumps(document, indent=1).encode() + b"\n")
     return 0
 
 

@@ -7,14 +7,15 @@ import argparse
 import torch
 
 from garrison_dsl.cli import options, tensor_files
-from garrison_dsl.cli.gpu import target_of_capability
+from garrison_dsl.cli.output_files import check_writable
 from garrison_dsl.cli.progress import progress
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.targets import Target
+from garrison_dsl.hardware.targets import Target, target_of_capability
 from garrison_dsl.ir.kernels import Kernel
 from garrison_dsl.ir.plan import Emitted
 from garrison_dsl.reference import Comparison, compare
 from garrison_dsl.runtime import kernel as runtime
+from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.tensors import QuantizedTensor, Value, bind_arguments, random_inputs
 
 
@@ -23,7 +24,7 @@ def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], argumen
     emulated = target.name if target and arguments.emulate else None
     device = torch.device("cpu") if emulated else device_for(target)
     if arguments.output is not None:
-        tensor_files.check_writable(arguments.output)
+        check_writable(arguments.output)
     if arguments.inputs is None:
         seed = arguments.seed or 0
         inputs, origin = random_inputs(kernel, options.sizes_for(kernel, dims), seed), f"random, seed {seed}"
@@ -54,6 +55,10 @@ def run_and_compare(
     rest = {name: value for name, value in inputs.items() if name not in weights}
     output, plan = prepared(**rest), prepared._plan(prepared._bind((), rest))
     return output, plan, compare(kernel, bind_arguments(kernel, (), inputs), output, plan.precision)
+
+
+def machine_of(target: Target) -> Machine:
+    return machine_for(device_for(target))
 
 
 def device_for(target: Target | None) -> torch.device:

@@ -5,19 +5,13 @@ from __future__ import annotations
 import ctypes
 import platform
 
-from garrison_dsl.hardware.targets import TARGETS, Target, target_named
+from garrison_dsl.hardware.targets import TARGETS, Target, target_named, target_of_capability
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 
 
 def choose_target(name: str | None) -> Target:
     return target_named(name) if name is not None else _first_gpu() or TARGETS["cpu"]
-
-
-def target_of_capability(major: int, minor: int) -> Target | None:
-    """Within a generation, a later chip runs the kernels of an earlier one."""
-    rows = [row for row in TARGETS.values() if major * 10 <= row.capability <= major * 10 + minor]
-    return rows[-1] if rows else None
 
 
 def _first_gpu() -> Target | None:

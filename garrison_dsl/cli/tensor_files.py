@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import safetensors
 import safetensors.torch
 import torch
 
+from garrison_dsl.cli.output_files import write_whole
 from garrison_dsl.errors import Diagnostic, Error, error
 from garrison_dsl.ir.expr import Size
 from garrison_dsl.ir.kernels import Kernel, Tensor
@@ -44,37 +42,10 @@ def read_inputs(path: str, kernel: Kernel, dims: Mapping[str, int]) -> dict[str,
     return inputs
 
 
-def check_writable(path: str) -> None:
-    """Fails before the work is done, if the output plainly has nowhere to go."""
-    with _folder_beside(path):
-        pass
-
-
 def write_output(path: str, name: str, output: torch.Tensor | QuantizedTensor) -> None:
-    """Written aside and renamed, so that an interruption leaves an older file whole."""
     tensors = {name: output} if isinstance(output, torch.Tensor) else _named_fields(name, output)
     data = safetensors.torch.save({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
-    with _folder_beside(path) as folder:
-        aside = folder / "output"
-        with aside.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(os.path.realpath(path))
-
-
-@contextmanager
-def _folder_beside(path: str) -> Generator[Path]:
-    destination = Path(os.path.realpath(path))
-    try:
-        # Renaming onto a device or a pipe would replace it.
-        if destination.exists() and not destination.is_file():
-            raise error(f"cannot write '{path}': it is not a regular file", "name a .safetensors file")
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".garrison-") as folder:
-            yield Path(folder)
-    except OSError as problem:
-        fix = "check that its folder exists, is writable and has free space"
-        raise error(f"cannot write '{path}': {problem.strerror}", fix) from None
+    write_whole(path, data)
 
 
 def _named_fields(name: str, tensor: QuantizedTensor) -> dict[str, torch.Tensor]:

@@ -92,3 +92,9 @@ def target_named(name: str) -> Target:
     if name not in TARGETS:
         raise error(f"unknown target '{name}'", f"use one of {', '.join(TARGETS)}")
     return TARGETS[name]
+
+
+def target_of_capability(major: int, minor: int) -> Target | None:
+    """Within a generation, a later chip runs the kernels of an earlier one."""
+    rows = [row for row in TARGETS.values() if major * 10 <= row.capability <= major * 10 + minor]
+    return rows[-1] if rows else None

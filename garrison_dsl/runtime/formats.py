@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -12,6 +13,7 @@ from garrison_dsl.ir.expr import Index, Read, Size, walk
 from garrison_dsl.ir.plan import Emitted, Request
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16, FLOAT32, FloatType
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.tensors.binding import checked_shape
@@ -42,6 +44,9 @@ def _call(machine: Machine, format: tensors.Format, source: FloatType, shape: tu
     sizes = {f"D{axis}": size for axis, size in enumerate(shape)}
     static = _static_axes(format.ir, len(shape))
     plan = _plan(machine, format.ir, source, tuple(size if axis in static else None for axis, size in enumerate(shape)))
+    if machine.is_untried and 0 not in shape:
+        dynamic = {name: size for name, size in sizes.items() if name not in plan.request.sizes}
+        check_once(machine, replace(plan, request=replace(plan.request, expected_sizes=dynamic)))
     return Call(machine, plan, sizes, format)
 
 

@@ -22,6 +22,7 @@ from garrison_dsl.runtime.formats import Format
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.runtime.preparation import Packs, PreparedTensor, adopt, fields_of, pack, values_of
+from garrison_dsl.runtime.tuning import chosen_tiling
 from garrison_dsl.tensors import Bound, QuantizedTensor, bind_arguments
 from garrison_dsl.tensors.arguments import bind_some
 
@@ -69,6 +70,7 @@ class PreparedKernel:
         self._shared = {name: value for name, value in given.items() if isinstance(value, PreparedTensor)}
         bound = bind_some(ir, {**given, **{name: value._stand_in for name, value in self._shared.items()}})
         self._names, self._sizes, self._numbers = frozenset(given), bound.sizes, _numbers(bound)
+        self._shapes = {name: tuple(getattr(value, "shape", ())) for name, value in bound.values.items()}
         self._device = None if self._numbers == self._names else bound.device
         self._values: Values = {}
         for name, value in bound.values.items():
@@ -107,7 +109,7 @@ class PreparedKernel:
         return f"PreparedKernel({self._ir.name}({', '.join(self._open)}))"
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Bound:
-        bound = bind_arguments(self._ir, args, kwargs, self._sizes, self._names)
+        bound = bind_arguments(self._ir, args, kwargs, self._sizes, self._shapes)
         if self._device is None:
             return bound
         if bound.device != self._device and _numbers(bound) != bound.values.keys():
@@ -121,7 +123,7 @@ class PreparedKernel:
         return Request(self._ir, machine.target, fixed, expected, self._names, self._numbers)
 
     def _packs_for(self, machine: Machine, request: Request) -> Packs:
-        key = machine, *request.sizes.values()
+        key = machine, frozenset(request.sizes.items())
         if key not in self._packs:
             packed = [(name, each, each._packs) for name, each in self._shared.items() if each._packs]
             if packed:
@@ -146,17 +148,17 @@ class PreparedKernel:
             self._values = {key: value for key, value in self._values.items() if key not in unread}
         return packs
 
-    def _plan(self, bound: Bound, tiling: Tiling | None = None) -> Emitted:
+    def _plan(self, bound: Bound, tiling: Tiling | None = None, may_measure: bool = False) -> Emitted:
         machine = machine_for(bound.device, self._emulated)
-        request = self._request(machine, bound.sizes)
-        packed = self._packs_for(machine, request).request
-        return plans.emitted(
-            replace(packed, numbers=self._numbers | _numbers(bound), expected_sizes=request.expected_sizes), tiling
-        )
+        sized, numbers = self._request(machine, bound.sizes), self._numbers | _numbers(bound)
+        request = replace(self._packs_for(machine, sized).request, numbers=numbers, expected_sizes=sized.expected_sizes)
+        plan = plans.emitted(request, tiling)
+        tuned = None if tiling else chosen_tiling(machine, plan, may_measure)
+        return plans.emitted(request, tuned) if tuned else plan
 
     def _call_for(self, bound: Bound, tiling: Tiling | None = None) -> tuple[Call, Values]:
-        machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling)
-        if machine.target.evidence != "ran on hardware" and not machine.emulates and 0 not in bound.sizes.values():
+        machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling, may_measure=True)
+        if machine.is_untried and 0 not in bound.sizes.values():
             check_once(machine, plan)
         call = Call(machine, plan, bound.sizes, Format(self._ir.output.tensor.format))
         return call, {**self._values, **self._packs_for(machine, plan.request).values}

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 import torch
 
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.targets import TARGETS, Target
+from garrison_dsl.hardware.targets import TARGETS, Target, target_of_capability
 from garrison_dsl.ir.program import Program
 from garrison_dsl.toolchain import build
 from garrison_dsl.toolchain.launcher import ENTRY
@@ -23,6 +23,21 @@ class Machine:
     @property
     def emulates(self) -> bool:
         return self.device.type == "cpu" and self.target.backend != "cpu"
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"emulated {self.target.name}" if self.emulates else self.device.type
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether this is a real device of a kind that Garrison's kernels have never run on."""
+        return self.target.evidence != "ran on hardware" and not self.emulates
 
     def load(self, program: Program) -> Callable[..., object]:
         """A function of the program's parameters and the number of blocks."""
@@ -49,16 +64,18 @@ def _target_of(device: torch.device) -> Target:
             "move the tensors to the CPU, or to an NVIDIA or Apple GPU",
         )
     properties = torch.cuda.get_device_properties(device)
-    capability = properties.major * 10 + properties.minor
-    # Within a generation, a later chip runs the kernels of an earlier one once they are assembled for it.
-    rows = [
-        row for row in TARGETS.values() if row.capability // 10 == properties.major and row.capability <= capability
-    ]
-    if not rows:
+    capability, row = properties.major * 10 + properties.minor, target_of_capability(properties.major, properties.minor)
+    if row is None:
         message = f"{properties.name} is SM{capability}, and Garrison's targets are {', '.join(TARGETS)}"
         raise error(message, "move the tensors to the CPU or to a supported GPU")
-    arch = rows[-1].arch.replace(str(rows[-1].capability), str(capability))
-    return replace(rows[-1], arch=arch, processors=properties.multi_processor_count)
+    if capability != row.capability:
+        # The later chips of SM100's generation lack its integer instruction.
+        kept = tuple(each for each in row.instructions if each.kind != "i8")
+        row = replace(row, arch=row.arch.replace(str(row.capability), str(capability)), instructions=kept)
+    # Cards of one target differ in their memory: an H200 has 1.4 times an H100's bandwidth.
+    peak = getattr(properties, "memory_clock_rate", 0) * getattr(properties, "memory_bus_width", 0) / 4000
+    row = replace(row, dram_bytes_per_us=0.9 * peak) if peak > 1.2 * row.dram_bytes_per_us else row
+    return replace(row, processors=properties.multi_processor_count)
 
 
 @lru_cache(maxsize=4096)

@@ -36,11 +36,12 @@ def bind_arguments(
     args: Sequence[object],
     kwargs: Mapping[str, object],
     known: Mapping[str, int] | None = None,
-    skip: Collection[str] = (),
+    skip: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Bound:
-    """The arguments named in `skip` were given elsewhere, and `known` holds the sizes that they fixed."""
+    """`skip` has the shapes of the arguments that were given earlier, and `known` the sizes that they fixed."""
+    skip = skip or {}
     arguments = [argument for argument in kernel.arguments if argument.name not in skip]
-    bound = _bind(kernel, arguments, _match(kernel, arguments, args, kwargs, skip), known or {})
+    bound = _bind(kernel, arguments, _match(kernel, arguments, args, kwargs, skip), known or {}, skip)
     if unsolved := [name for name in kernel.sizes if name not in bound.sizes]:
         raise error(f"no argument of '{kernel.name}' fixes the size {unsolved[0]}", "give an argument that has it")
     check_kernel_at(kernel, bound.sizes)
@@ -53,13 +54,19 @@ def bind_some(kernel: Kernel, given: Mapping[str, object]) -> Bound:
     for name in given.keys() - {argument.name for argument in arguments}:
         choices = ", ".join(argument.name for argument in kernel.arguments)
         raise error(f"'{kernel.name}' has no argument '{name}'", f"use some of: {choices}")
-    bound = _bind(kernel, arguments, given, {})
+    bound = _bind(kernel, arguments, given, {}, {})
     axes = ((each, axis, size) for each in arguments for axis, size in enumerate(each.shape))
     exact = {_linear(size)[0] for argument, axis, size in axes if _packed_bits(argument, axis) == 8}
     return Bound({name: size for name, size in bound.sizes.items() if name in exact}, bound.values, bound.device)
 
 
-def _bind(kernel: Kernel, arguments: Sequence[Tensor], given: Mapping[str, object], known: Mapping[str, int]) -> Bound:
+def _bind(
+    kernel: Kernel,
+    arguments: Sequence[Tensor],
+    given: Mapping[str, object],
+    known: Mapping[str, int],
+    earlier: Mapping[str, tuple[int, ...]],
+) -> Bound:
     values: dict[str, Value] = {}
     faults: list[Diagnostic] = []
     for argument in arguments:
@@ -71,7 +78,7 @@ def _bind(kernel: Kernel, arguments: Sequence[Tensor], given: Mapping[str, objec
         raise Error(*faults)
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | QuantizedTensor)}
     device = common_device({name: tensor.device for name, tensor in tensors.items()})
-    sizes = _solve(kernel, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, known)
+    sizes = _solve(kernel, {**earlier, **{name: tuple(tensor.shape) for name, tensor in tensors.items()}}, known)
     return Bound(sizes, values, device)
 
 

@@ -14,8 +14,9 @@ FORMAT_VERSION = 1
 
 
 def cache_directory() -> Path:
-    chosen = os.environ.get("GARRISON_CACHE_DIR")
-    base = Path(chosen) if chosen else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "garrison"
+    environment = os.environ
+    shared = environment.get("TILELANG_CACHE_DIR") or environment.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    base = Path(environment.get("GARRISON_CACHE_DIR") or Path(shared, "garrison"))
     return base.expanduser() / f"v{FORMAT_VERSION}"
 
 

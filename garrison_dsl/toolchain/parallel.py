@@ -1,12 +1,16 @@
-"""Building many programs at once."""
+"""Building many programs at once. It takes processes, because TileLang lowers one program at a time in each.
+
+The workers are plain subprocesses: multiprocessing would import the user's script again in every one.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
 import os
+import pickle
+import subprocess
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
@@ -14,15 +18,45 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import Program
 from garrison_dsl.toolchain import build
 
+_BUILT = b"garrison: built\n"
+
+
+def worker_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
 
 def build_all(programs: Iterable[Program], target: Target) -> None:
-    """Fills the cache. It takes processes, because TileLang lowers one program at a time in each."""
+    """Fills the cache."""
     missing = [program for program in dict.fromkeys(programs) if not build.was_lowered(program, target)]
-    if not missing:
-        return
-    workers = min(len(missing), len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        make = build.source_of if target.backend == "metal" else build.library
-        jobs = [pool.submit(make, program, target) for program in missing]
-        for job in tqdm(as_completed(jobs), "compiling", len(jobs), leave=False, unit="kernel", disable=None):
-            job.result()
+    workers = min(len(missing), worker_count())
+    with tqdm(desc="compiling", total=len(missing), leave=False, unit="kernel", disable=None) as progress:
+
+        def supervise(share: list[Program]) -> None:
+            environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+            command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+            with subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
+            ) as worker:
+                assert worker.stdin and worker.stdout
+                pickle.dump((share, target), worker.stdin)
+                worker.stdin.close()
+                for line in worker.stdout:
+                    progress.update(line == _BUILT)
+
+        if workers > 1:
+            with ThreadPoolExecutor(workers) as pool:
+                list(pool.map(supervise, [missing[first::workers] for first in range(workers)]))
+    # What a worker built is only looked up. What it failed at fails again here, where the error can be shown.
+    for program in missing:
+        _build(program, target)
+
+
+def _build(program: Program, target: Target) -> None:
+    (build.source_of if target.backend == "metal" else build.library)(program, target)
+
+
+if __name__ == "__main__":
+    _programs, _target = pickle.load(sys.stdin.buffer)
+    for _program in _programs:
+        _build(_program, _target)
+        os.write(sys.stdout.fileno(), _BUILT)

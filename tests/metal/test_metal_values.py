@@ -1,7 +1,6 @@
 """Generated Metal source, run by the emulator and held to the reference."""
 
 import os
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from support.random_specs import draw
 
 from garrison_dsl.language import library
 from garrison_dsl.passes import metal_schedule
-from garrison_dsl.reference import compare
 from garrison_dsl.templates.metal import is_gemv
-from garrison_dsl.tensors import bind_arguments, random_inputs
+from garrison_dsl.tensors import random_inputs
 
 SUM = "sum[k](x[m, k] * w[n, k])"
 GRADIENT = "kernel f(dy: bfloat16[M, N], w: {}[N, K]) -> dx: bfloat16[M, K] {{ dx[m, k] = sum[n](dy[m, n] * w[n, k]) }}"
@@ -118,10 +116,8 @@ def test_golden_weights(name, is_taken):
 def test_a_subnormal_scale_counts_as_zero():
     kernel = kernel_on("metal", linear("mxfp8", y="float32"))
     inputs = random_inputs(kernel._ir, {"M": 2, "N": 8, "K": 64})
-    widened = replace(check(kernel, inputs).plan.precision, underflow=2.0**-110)
     inputs["w"].fields["s"].view(torch.uint8)[3] = 0
-    output = kernel(**inputs)
-    assert not output[:, 3].any() and compare(kernel._ir, bind_arguments(kernel._ir, (), inputs), output, widened).ok
+    assert not check(kernel, inputs).output[:, 3].any()
 
 
 @pytest.mark.parametrize("name", FORMATS if THOROUGH else ["q6_k"])

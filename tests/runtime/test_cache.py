@@ -1,5 +1,6 @@
 """The disk cache: complete keys, atomic writes, and clear errors."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -72,3 +73,20 @@ def test_a_missing_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(gq.Error, match="'no-such-compiler' was not found"):
         library(linear("mxfp4"), N=8, K=64)
+
+
+def test_a_script_without_a_main_guard_can_build_in_parallel(tmp_path, pytestconfig):
+    (tmp_path / "script.py").write_text(f"""
+import sys, garrison_dsl as gq
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.ir.plan import Request
+from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.toolchain import parallel
+parallel.worker_count = lambda: 2
+kernel = gq.loads({linear("mxfp4")!r})._module.kernels["linear"]
+plans = [lower(Request(kernel, TARGETS["cpu"], dict(N=8, K=k), dict(M=1))) for k in (64, 128)]
+parallel.build_all([plan.programs[0] for plan in plans], TARGETS["cpu"])
+print("tilelang" in sys.modules)""")
+    environment = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True) == "False\n"
+    assert len(list(tmp_path.rglob("*.so"))) == 2

@@ -93,6 +93,30 @@ def test_wrong_arguments(call, message):
         call(kernel, prepared, x, w)
 
 
+def test_the_packed_axis_of_a_prepared_argument_still_counts():
+    kernel = kernel_on("cpu", linear("int4", "float32", "float32"))
+    prepared = kernel.prepare(w=torch.full((2, 4), 0x11, dtype=torch.uint8))
+    assert prepared(torch.ones(1, 7)).tolist() == [[7, 7]]
+    with pytest.raises(gq.Error, match="axis 1 of 'w' has size 4 bytes, but it must have 32"):
+        prepared(torch.ones(1, 64))
+    turned = kernel_on(
+        "cpu", linear("int4", "float32", "float32").replace("[N, K]", "[K, N]").replace("[n, k]", "[k, n]")
+    )
+    assert turned.prepare(w=torch.full((3, 2), 0x11, dtype=torch.uint8))(torch.ones(1, 3)).tolist() == [[3] * 4]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_constants_keep_all_their_digits(place):
+    kernel = kernel_on(place, "kernel f(x: float32[M]) -> y: float32[M] { y[m] = x[m] * 1.00000012 }")
+    assert kernel(torch.ones(1, device=device_of(place))).item() == 1 + 2**-23
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_no_columns(place):
+    _, prepared, x, _ = layer(place, N=0)
+    assert prepared(x).shape == (4, 0)
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_names_of_a_spec_stay_names(place):
     text = """kernel class(int: bfloat16[T, block], threadIdx: mxfp4[min, block], T_: float32[min])

@@ -8,7 +8,7 @@ import torch
 from support.checking import kernel_on, linear
 
 import garrison_dsl as gq
-from garrison_dsl.runtime import first_use
+from garrison_dsl.runtime import first_use, plans
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import random_inputs
 from garrison_dsl.toolchain.cache import cache_directory
@@ -25,7 +25,7 @@ def device_and_plan():
 
 
 def test_a_wrong_kernel_is_refused_each_time_and_a_right_one_is_checked_once(device_and_plan, monkeypatch):
-    emitted = first_use.plans.emitted
+    emitted = plans.emitted
 
     def shifted_wrongly(*arguments):
         plan = emitted(*arguments)
@@ -33,7 +33,7 @@ def test_a_wrong_kernel_is_refused_each_time_and_a_right_one_is_checked_once(dev
         return replace(plan, programs=(replace(gemm, text=gemm.text.replace("codes[0], 4)", "codes[0], 5)")),))
 
     with monkeypatch.context() as patch:
-        patch.setattr(first_use.plans, "emitted", shifted_wrongly)
+        patch.setattr(plans, "emitted", shifted_wrongly)
         for _ in range(2):
             with pytest.warns(UserWarning), pytest.raises(gq.Error, match="gives wrong values on this sm80 device"):
                 first_use.check_once(*device_and_plan)

@@ -84,11 +84,11 @@ def test_sizes_are_solved_by_position_and_name(kernel, call):
 
 def test_skipped_arguments_fix_their_sizes(kernel, call):
     rest = [call["x"], call["o"], torch.tensor(1.0)]
-    assert bind_arguments(kernel, rest, {}, {"N": 3, "K": 64}, ["w"]).sizes["M"] == 5
+    assert bind_arguments(kernel, rest, {}, {"N": 3, "K": 64}, {"w": (6, 64)}).sizes["M"] == 5
     with pytest.raises(Error, match="must have 32, as K = 32 from the arguments given earlier"):
-        bind_arguments(kernel, rest, {}, {"N": 3, "K": 32}, ["w"])
+        bind_arguments(kernel, rest, {}, {"N": 3, "K": 32}, {"w": (6, 64)})
     with pytest.raises(Error, match="'w' of 'f' was already given"):
-        bind_arguments(kernel, rest, {"w": call["w"]}, {"N": 3, "K": 64}, ["w"])
+        bind_arguments(kernel, rest, {"w": call["w"]}, {"N": 3, "K": 64}, {"w": (6, 64)})
 
 
 def test_a_packed_size_comes_from_another_argument_or_fills_its_bytes():

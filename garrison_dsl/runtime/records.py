@@ -1,0 +1,132 @@
+"""Stored winners of tuning: one for each GPU, kernel and range of sizes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from garrison_dsl.errors import Error, error
+from garrison_dsl.ir.plan import Scheduled
+from garrison_dsl.ir.text import show_format, show_kernel
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.passes.schedule import launched, problem_of
+from garrison_dsl.toolchain.cache import cache_directory
+
+FORMAT_VERSION = 1
+_UNSAVED: dict[Key, Record] = {}
+
+
+@dataclass(frozen=True)
+class Key:
+    gpu: str
+    spec: str  # a digest of the kernel, its formats and what is prepared
+    sizes: str  # the static ones, and the powers of two that bound the rows and the matrices in use
+
+    @staticmethod
+    def of(gpu: str, plan: Scheduled) -> Key:
+        assert plan.tuned
+        request, problem = plan.request, problem_of(plan, plan.tuned, least=True)
+        parts = [show_kernel(request.kernel), *(show_format(each.format) for each in plan.tensors.values())]
+        parts += [*sorted(request.prepared), request.trust, str(plan.tuned.transposed)]
+        sizes = [f"{name}={size}" for name, size in sorted(request.sizes.items())]
+        sizes += [
+            f"{name}<={1 << (n - 1).bit_length()}"
+            for name, n in (("rows", problem.rows), ("matrices", problem.matrices))
+        ]
+        return Key(gpu, _digest("\n".join(parts)), " ".join(sizes))
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    kernel: str
+    tiling: Tiling
+    microseconds: float
+
+    def tiling_for(self, plan: Scheduled) -> Tiling | None:
+        """None if this version of the compiler no longer offers it."""
+        compiled = replace(self.tiling, split_k=1, blocks=0)
+        if plan.tuned is None or compiled not in plan.candidates or self.tiling.split_k < 1:
+            return None
+        return launched(problem_of(plan, plan.tuned), compiled, self.tiling.split_k, plan.request.target)
+
+
+def dumps(records: list[Record]) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "records": list(map(asdict, records))}, indent=1) + "\n"
+
+
+def read(path: str | Path) -> list[Record]:
+    fix = "name a file that `garrison tune` wrote"
+    try:
+        document = json.loads(Path(path).read_bytes())
+        if document["version"] != FORMAT_VERSION:
+            message = (
+                f"'{path}' has tuning records of version {document['version']}, and this is version {FORMAT_VERSION}"
+            )
+            raise error(message, "update Garrison, or tune again")
+        return [_record(**each) for each in document["records"]]
+    except OSError as cause:
+        raise error(f"cannot read '{path}': {cause.strerror}", fix) from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise error(f"'{path}' is not a whole file of tuning records", fix) from None
+
+
+def find(key: Key) -> Record | None:
+    if _stays_in_memory():
+        return _UNSAVED.get(key)
+    return next((record for record in _read_if_whole(_path(key)) if record.key == key), None)
+
+
+def everything() -> list[Record]:
+    if _stays_in_memory():
+        return list(_UNSAVED.values())
+    return [record for path in sorted(_folder().glob("*.json")) for record in _read_if_whole(path)]
+
+
+def store(record: Record) -> None:
+    """Each record is a file of its own, so that processes that tune at once lose nothing."""
+    if _stays_in_memory():
+        _UNSAVED[record.key] = record
+        return
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_folder()) as aside:
+            Path(aside, "record").write_text(dumps([record]))
+            Path(aside, "record").replace(_path(record.key))
+    except OSError as cause:
+        message = f"cannot write to {_folder()}: {cause.strerror}"
+        raise error(message, "set GARRISON_CACHE_DIR to a writable folder with free space") from None
+
+
+def _record(key: dict[str, str], kernel: str, tiling: dict[str, int], microseconds: float) -> Record:
+    numbers = {name: int(value) for name, value in tiling.items() if name != "family"}
+    family = next((each for each in ("wgmma", "mma", "tcgen05") if each == tiling["family"]), None)
+    texts = {name: str(value) for name, value in key.items()}
+    return Record(Key(**texts), str(kernel), Tiling(**numbers, family=family), float(microseconds))
+
+
+def _read_if_whole(path: Path) -> list[Record]:
+    try:
+        return read(path)
+    except Error:
+        return []
+
+
+def _stays_in_memory() -> bool:
+    return os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0").lower() in ("1", "true", "yes", "on")
+
+
+def _folder() -> Path:
+    return cache_directory().parent / "tuning"
+
+
+def _path(key: Key) -> Path:
+    return _folder() / f"{_digest(repr(key))}.json"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

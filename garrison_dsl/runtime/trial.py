@@ -1,0 +1,53 @@
+"""A kernel on random values of the right shapes, for checking and timing. The caller's own weights may be gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from garrison_dsl.ir.plan import Emitted, Request
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.reference import Comparison, compare
+from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.launch import Call, Values, add_value
+from garrison_dsl.runtime.machine import Machine
+from garrison_dsl.runtime.preparation import Packs, pack
+from garrison_dsl.runtime.timing import copies_needed
+from garrison_dsl.tensors import Format, bind_arguments, random_inputs
+
+
+class Trial:
+    def __init__(self, machine: Machine, request: Request) -> None:
+        kernel, self._machine = request.kernel, machine
+        inputs = random_inputs(kernel, {**request.sizes, **request.expected_sizes}, 0, machine.device)
+        self._bound, self._values = bind_arguments(kernel, (), inputs), Values()
+        for name, value in inputs.items():
+            add_value(self._values, name, value)
+        scalars = frozenset(argument.name for argument in kernel.arguments if not argument.shape)
+        request = replace(request, numbers=scalars)
+        packs = pack(machine, request, self._values) if request.prepared else Packs(request)
+        self.request, self._copies = packs.request, [packs.values]
+        self.is_alike = packs.request == request  # random values can suit another recipe than the caller's do
+
+    def plan(self, tiling: Tiling | None = None) -> Emitted:
+        return plans.emitted(self.request, tiling)
+
+    def check(self, tiling: Tiling | None = None) -> Comparison:
+        output = self._call(tiling)({**self._values, **self._copies[0]})
+        return compare(self.request.kernel, self._bound, output, self.plan(tiling).precision)
+
+    def calls(self, tiling: Tiling) -> list[Callable[[], object]]:
+        """The same call on enough copies of the packed weights to keep them out of L2."""
+        packed: dict[str, torch.Tensor] = self._copies[0]
+        wanted = copies_needed(sum(each.nbytes for each in packed.values()), self._machine.device)
+        self._copies += [{key: each.clone() for key, each in packed.items()} for _ in range(wanted - len(self._copies))]
+        call = self._call(tiling)
+        return [partial(call, {**self._values, **copy}) for copy in self._copies]
+
+    def _call(self, tiling: Tiling | None) -> Call:
+        return Call(
+            self._machine, self.plan(tiling), self._bound.sizes, Format(self.request.kernel.output.tensor.format)
+        )

@@ -1,0 +1,152 @@
+"""The search, its records and its policies. The emulator gives the values, and a made-up clock the times."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from support.checking import GPU, check, kernel_on, linear
+
+import garrison_dsl as gq
+from garrison_dsl.cli import execution, main
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.ir.plan import Request
+from garrison_dsl.passes.bounds import lower_bound
+from garrison_dsl.passes.pipeline import lower_through
+from garrison_dsl.runtime import records, timing, tuning
+from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.runtime.search import search
+from garrison_dsl.runtime.trial import Trial
+from garrison_dsl.tensors import random_inputs
+
+# Two compiled kernels, one for each family of instructions, with a few launches each.
+SPEC = linear("int4_group").removesuffix("}") + "on sm90 { block_m = 8; block_n = 256; threads = 544; stages = 8 } }"
+SIZES = {"M": 3, "N": 256, "K": 512}
+SMALL = replace(TARGETS["sm90"], processors=3)
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path):
+    """Each timing is faster than the one before."""
+    times = []
+
+    def microseconds(contenders, device, rounds):
+        times.append(1000.0 - len(times))
+        return times[-1:]
+
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    monkeypatch.setattr(records, "_folder", lambda: tmp_path / "tuning")
+    monkeypatch.setattr(tuning, "_MEASURED_HERE", set())
+    return times
+
+
+def trial_on(machine, text=SPEC, **sizes):
+    sizes = {**SIZES, **sizes}
+    rows = {"M": sizes.pop("M")}
+    return Trial(machine, Request(kernel_on("sm90", text)._ir, machine.target, sizes, rows, frozenset("w")))
+
+
+def call(**sizes):
+    kernel = kernel_on("sm90", SPEC)
+    return check(kernel, random_inputs(kernel._ir, {**SIZES, **sizes}), ["w"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "limit"), [(1, 28672, "DRAM"), (4096, 4096, "tensor cores"), (1, 64, "launch")]
+)
+def test_bounds_name_their_cause_and_grow_as_a_schedule_is_filled_in(rows, columns, limit):
+    kernel = gq.loads(linear("mxfp4")).kernel()._ir
+    plan = lower_through(
+        Request(kernel, TARGETS["sm90"], {"N": columns, "K": 4096}, {"M": rows}, frozenset("w")), "schedule"
+    )
+    assert lower_bound(plan).limit == limit
+    for tiling, _ in plan.ranking:
+        bounds = [lower_bound(plan, each).microseconds for each in (None, replace(tiling, blocks=0), tiling)]
+        assert bounds == sorted(bounds)
+
+
+def test_a_time_near_the_bound_prunes_the_rest(clock, monkeypatch):
+    machine = machine_for(torch.device("cpu"), SMALL)
+    trial = trial_on(machine)
+    monkeypatch.setattr(timing, "microseconds", lambda *_, rounds: [0.5])
+    report = search(machine, trial)
+    assert (len(report.measured), report.pruned, report.beaten_bounds) == (1, len(trial.plan().ranking) - 1, 1)
+
+
+def test_a_tiling_with_wrong_values_never_wins(clock, monkeypatch):
+    machine = machine_for(torch.device("cpu"), SMALL)
+    trial = trial_on(machine)
+    right, spoiled = trial.check, replace(trial.check(), first="somewhere")
+    monkeypatch.setattr(trial, "check", lambda tiling: spoiled if tiling.family == "mma" else right(tiling))
+    report = search(machine, trial)
+    assert {each.family for each in report.wrong} == {"mma"} and {m.tiling.family for m in report.measured} == {"wgmma"}
+
+
+def test_policies(clock, monkeypatch):
+    default = call().plan.tiling
+    monkeypatch.setenv("GARRISON_TUNING", "reuse")
+    assert call().plan.tiling == default and not clock
+    monkeypatch.setenv("GARRISON_TUNING", "append")
+    monkeypatch.setenv("GARRISON_TILELANG_AUTOTUNE", "0")
+    call()
+    assert not clock
+    monkeypatch.delenv("GARRISON_TILELANG_AUTOTUNE")
+    call()
+    (record,), timed = records.everything(), len(clock)
+    assert record.microseconds == min(clock) and record.tiling != default
+    tuning._MEASURED_HERE.clear()
+    assert call(M=4).plan.tiling == record.tiling and len(clock) == timed
+    monkeypatch.setenv("GARRISON_TUNING", "measure")
+    call(), call()
+    assert len(clock) == 2 * timed
+    monkeypatch.setenv("GARRISON_TUNING", "fastest")
+    with pytest.raises(gq.Error, match="set it to one of default, measure, reuse, append"):
+        call()
+
+
+def test_a_key_covers_the_gpu_the_spec_and_the_range_of_sizes():
+    def key(gpu="a", text=SPEC, rows=3, **sizes):
+        request = Request(
+            gq.loads(text).kernel()._ir, SMALL, {"N": 256, "K": 512, **sizes}, {"M": rows}, frozenset("w")
+        )
+        return records.Key.of(gpu, lower_through(request, "schedule"))
+
+    others = [key("b"), key(text=SPEC.replace("y: bfloat16", "y: float32")), key(rows=5), key(K=1024)]
+    assert key() == key(rows=4) and len({key(), *others}) == 5
+
+
+def test_the_command_dumps_replays_exports_and_imports(clock, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(execution, "machine_of", lambda _: machine_for(torch.device("cpu"), SMALL))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.gq").write_text(SPEC)
+    tune = ["tune", "a.gq", "--target", "sm90", "--dims", "M=3,N=256,K=512"]
+    assert main([*tune, "--dump", "all.json", "--export", "best.json"]) == 0
+    assert f"timed {len(clock)}, pruned 0" in capsys.readouterr().out
+    (best,), dumped = records.read("best.json"), records.read("all.json")
+    assert dumped[0] == best and len(dumped) == len(clock)
+    assert main([*tune, "--replay", "best.json"]) == 0 and "timed 1," in capsys.readouterr().out
+    monkeypatch.setenv("TILELANG_AUTO_TUNING_DISABLE_CACHE", "1")
+    monkeypatch.setattr(records, "_UNSAVED", {})
+    assert records.everything() == []
+    assert main(["tune", "--import", "best.json"]) == 0 and records.everything() == [best]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"version": 1, "rec', "not a whole file"),
+        (json.dumps({"version": 2}), "of version 2"),
+        ("[]", "not a whole file"),
+    ],
+)
+def test_a_bad_file_of_records(tmp_path, text, message):
+    (tmp_path / "records.json").write_text(text)
+    with pytest.raises(gq.Error, match=message):
+        records.read(tmp_path / "records.json")
+
+
+@pytest.mark.parametrize("place", [GPU])
+def test_every_candidate_is_right_on_the_device(place):
+    machine = machine_for(torch.device("cuda", 0))
+    report = search(machine, trial_on(machine, linear("mxfp4"), N=1024, K=2048), budget=2)
+    assert report.measured and not report.wrong
