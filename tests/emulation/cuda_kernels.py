@@ -102,7 +102,7 @@ STEPS = {
 
 def gemm(family, w_dtype, x_dtype, n, *, arch=900, edit=None):
     """A function from (w, x) to w @ x.T, for up to `n` rows of x. `edit` is some source and its replacement."""
-    instruction = Instruction(family, CARRIERS[w_dtype], CARRIERS[x_dtype], macs_per_clock=1)
+    instruction = Instruction(family, CARRIERS[w_dtype], CARRIERS[x_dtype], 8 * w_dtype.itemsize, macs_per_clock=1)
     total, size = "int" if instruction.sums_integers else "float", x_dtype.itemsize
     body = re.sub("FILLERS|FILL|MULTIPLY", lambda name: STEPS[family][name[0]], PIPELINE)
     if edit:
