@@ -30,7 +30,7 @@ class QuantizedLayer(torch.nn.Module):
         if len(w.shape) != len(axes):
             message = f"the weight of a {type(self).__name__} is [{', '.join(axes)}], not {list(w.shape)}"
             raise error(message, "use QuantLinear for [N, K] and QuantExperts for [E, N, K]")
-        self.out_features, self.in_features = w.shape[-2:]
+        self._streamed, self._fuses_bias = False, True
         self.activations = None if activations is None else _activation_format(activations)
         self.register_parameter("bias", None if bias is None else _as_bias(bias, w))
         self._hold(w, w.device)
@@ -45,7 +45,8 @@ class QuantizedLayer(torch.nn.Module):
         return f"{self.weight.format.name}{list(self.weight.shape)}, bias={self.bias is not None}{activations}"
 
     def _hold(self, stored: QuantizedTensor, device: torch.device) -> None:
-        self._weight = Weight(stored, device, self.activations.ir if self.activations else None)
+        self.out_features, self.in_features = stored.shape[-2:]
+        self._weight = Weight(stored, device, self.activations.ir if self.activations else None, self._streamed)
         self._handle = operators.handle_for(self._weight)
 
     def _checked_input(self, x: Tensor) -> Tensor:
@@ -60,7 +61,11 @@ class QuantizedLayer(torch.nn.Module):
             return x.to(torch.get_autocast_dtype(device.type))
         return x
 
-    def _product(self, x: Tensor, ids: Tensor | None, bias: Tensor | None) -> Tensor:
+    def _fused_bias(self) -> Tensor | None:
+        return self.bias if self._fuses_bias else None
+
+    def _product(self, x: Tensor, ids: Tensor | None) -> Tensor:
+        bias = self._fused_bias()
         if bias is not None and bias.dtype not in FLOATS:
             raise error(f"the bias cannot be {describe(bias)}", "convert the layer to bfloat16, float16 or float32")
         traced = torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing()
@@ -113,6 +118,13 @@ class QuantizedLayer(torch.nn.Module):
         else:
             copies = {field: tensor.to(old.device, copy=True) for field, tensor in new.fields.items()}
             self._hold(replace(new, fields=copies), self._weight.device)
+
+
+def quantized_layers(model: torch.nn.Module) -> list[QuantizedLayer]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if layers := [module for module in modules if isinstance(module, QuantizedLayer)]:
+        return layers
+    raise error(f"there is no quantized layer in {describe(model)}", "call gq.nn.quantize_(model, format) first")
 
 
 def format_from(format: Format | str) -> Format:

@@ -1,4 +1,4 @@
-"""Quantizing a model in place."""
+"""Changing a model's layers in place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.nn.base import format_from
+from garrison_dsl.nn.base import format_from, quantized_layers
 from garrison_dsl.nn.layers import QuantLinear
 from garrison_dsl.tensors import Format
 from garrison_dsl.tensors.binding import checked_shape, describe
@@ -35,6 +35,13 @@ def quantize_(
         layer = QuantLinear.from_float(_linear_at(model, names[0]), format, activations=activations)
         for name in names:
             model.set_submodule(name, layer)
+
+
+def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
+    """Keep the weights of every quantized layer in host memory, and copy each to its device for the time of a call."""
+    for layer in quantized_layers(model):
+        layer._streamed = enabled
+        layer._hold(layer.weight, layer._weight.device)
 
 
 def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> list[list[str]]:

@@ -34,14 +34,11 @@ class QuantLinear(QuantizedLayer):
         return QuantLinear(w, bias, activations=activations).train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.bias)
-
-    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x = self._checked_input(x)
         if x.dim() == 2:
-            return self._product(x, None, bias)
+            return self._product(x, None)
         rows = x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0)
-        return self._product(rows, None, bias).view(*x.shape[:-1], self.out_features)
+        return self._product(rows, None).view(*x.shape[:-1], self.out_features)
 
 
 class QuantExperts(QuantizedLayer):
@@ -69,5 +66,5 @@ class QuantExperts(QuantizedLayer):
             message = f"the input {describe(x)} does not go with the ids {describe(ids)}"
             raise error(message, "for ids [..., J], give an input [..., K] or [..., J, K]")
         rows = x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
-        y = self._product(rows, ids.reshape(rows.shape[0], slots).int(), self.bias)
+        y = self._product(rows, ids.reshape(rows.shape[0], slots).int())
         return y.view(*ids.shape, self.out_features)

@@ -11,6 +11,7 @@ from torch import Tensor
 from garrison_dsl.errors import Error, error
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.nn.kernels import Variant, kernel_for
+from garrison_dsl.nn.streaming import StreamedKernel
 from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
 from garrison_dsl.tensors import QuantizedTensor
 
@@ -20,10 +21,13 @@ _PREPARING = threading.RLock()
 class Weight:
     """Its values and device never change. A layer that is moved or loaded makes a new one, so nothing goes stale."""
 
-    def __init__(self, stored: QuantizedTensor, device: torch.device, activations: Format | None) -> None:
-        self.device, self.activations = device, activations
-        if stored.device != device:
-            stored = stored.to("cpu" if device.type == "cuda" else device)
+    def __init__(
+        self, stored: QuantizedTensor, device: torch.device, activations: Format | None, streamed: bool
+    ) -> None:
+        self.device, self.activations, self.streamed = device, activations, streamed
+        if streamed or stored.device != device:
+            waits_on_host = device.type == "cuda" or (streamed and device.type != "meta")
+            stored = stored.to("cpu" if waits_on_host else device)
         self.stored = stored
         self._kernels: dict[tuple[torch.dtype, torch.dtype | None, bool], PreparedKernel] = {}
 
@@ -59,6 +63,8 @@ class Weight:
             fix = "call gq.nn.warmup(model, rows), or run the model once, before the capture"
             raise error("a layer cannot pack its weight while a CUDA graph is captured", fix)
         kernel = Kernel(kernel_for(self.stored.format.ir, variant))
+        if self.streamed:
+            return StreamedKernel(kernel._ir, kernel._emulated, {"w": self.stored.to(self.device)})
         for other in self._kernels.values():
             with suppress(Error):  # refused where the carriers differ
                 return kernel.prepare(w=other.tensors["w"])

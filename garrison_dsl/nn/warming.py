@@ -1,0 +1,167 @@
+"""Doing ahead of time all that a first call would: compiling, packing and loading."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from tqdm import tqdm  # pyrefly: ignore[untyped-import]
+
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.plan import Request
+from garrison_dsl.ir.program import Program
+from garrison_dsl.nn.base import QuantizedLayer, quantized_layers
+from garrison_dsl.nn.kernels import FLOATS, kernel_for
+from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.kernel import PreparedKernel
+from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.tensors.binding import describe
+from garrison_dsl.toolchain import build
+from garrison_dsl.toolchain.parallel import build_all
+
+_WORTH_WORKERS = 3  # a worker takes longer to start than fewer programs take to build
+
+
+def warmup(
+    model: torch.nn.Module,
+    rows: int | Iterable[int],
+    *,
+    dtype: torch.dtype | None = None,
+    backward: bool = False,
+    experts_per_token: int | None = None,
+) -> None:
+    """Make every quantized layer ready for inputs of `dtype` with each of these numbers of rows.
+
+    `dtype` defaults to that of autocast if it is on, else that of the model's first parameter, else bfloat16.
+    """
+    counts = list(rows) if isinstance(rows, Iterable) else [rows]
+    if not counts or not all(isinstance(count, int) and count >= 0 for count in counts):
+        raise error(f"cannot warm up for rows={counts}", "give numbers of tokens, as in rows=[1, 16]")
+    if dtype is not None and dtype not in FLOATS:
+        raise error(f"a layer's input cannot be {dtype}", "use torch.bfloat16, torch.float16 or torch.float32")
+    calls = [
+        _Call(layer, dtype or _usual_dtype(model, layer), count, slots, transposed)
+        for layer in quantized_layers(model)
+        for transposed in (False, True)[: 1 + backward]
+        for count, slots in _batches(layer, counts, experts_per_token)
+        if slots in (None, 1) or not transposed
+    ]
+    # In two rounds, because the values that packing finds decide which kernel is compiled.
+    _build((call.target, program) for call in calls for program in call.packers())
+    _build(
+        (call.target, program)
+        for call in tqdm(calls, "packing", leave=False, disable=None)
+        for program in call.programs()
+    )
+    warmup_kernels(calls)
+
+
+def warmup_kernels(callbacks: Iterable[Callable[[], object]]) -> None:
+    """Run each callback once, in order and on this thread, then wait for the GPU."""
+    if not isinstance(callbacks, Iterable):
+        raise error(f"the callbacks cannot be {describe(callbacks)}", "give a list of functions")
+    pending = list(callbacks)
+    for callback in pending:
+        if not callable(callback):
+            raise error(f"a callback cannot be {describe(callback)}", "wrap the call, as in lambda: kernel(x, w)")
+    for callback in tqdm(pending, "warming up", leave=False, disable=None):
+        callback()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One kernel of a layer, at one size."""
+
+    layer: QuantizedLayer
+    dtype: torch.dtype
+    rows: int
+    slots: int | None
+    transposed: bool
+
+    def __call__(self) -> None:
+        self._kernel()(*self._arguments())
+
+    @property
+    def target(self) -> Target:
+        return machine_for(self.layer._weight.device).target
+
+    def packers(self) -> tuple[Program, ...]:
+        if self.transposed:
+            return ()  # it usually shares the forward kernel's packing
+        w, variant = self.layer.weight, self.layer._weight.variant(*self._key())
+        kernel = kernel_for(w.format.ir, variant)
+        sizes: dict[str, int] = dict(zip("KNE", reversed(w.shape)))
+        if not sizes.keys() >= set(kernel.static_sizes):
+            return ()
+        expected = {name: 1 for name in kernel.sizes if name not in sizes}
+        request = Request(kernel, self.target, sizes, expected, frozenset({"w"}))
+        return plans.packers(request) if plans.packed(request).tuned else ()
+
+    def programs(self) -> tuple[Program, ...]:
+        kernel = self._kernel()
+        return kernel._plan(kernel._bind(self._arguments(), {})).programs
+
+    def _bias(self) -> Tensor | None:
+        return None if self.transposed else self.layer._fused_bias()
+
+    def _key(self) -> tuple[torch.dtype, torch.dtype | None, bool]:
+        bias = self._bias()
+        return self.dtype, None if bias is None else bias.dtype, self.transposed
+
+    def _kernel(self) -> PreparedKernel:
+        return self.layer._weight.kernel(*self._key())
+
+    def _arguments(self) -> tuple[Tensor, ...]:
+        layer, device = self.layer, self.layer._weight.device
+        width = layer.out_features if self.transposed else layer.in_features
+        x = torch.zeros(self.rows, width, dtype=self.dtype, device=device)
+        ids = None if self.slots is None else torch.zeros(self.rows, self.slots, dtype=torch.int32, device=device)
+        return tuple(each for each in (x, ids, self._bias()) if each is not None)
+
+
+def _batches(layer: QuantizedLayer, counts: list[int], experts_per_token: int | None) -> list[tuple[int, int | None]]:
+    """Rows and slots. Experts are given a row for each token, or one for each slot."""
+    if len(layer.weight.shape) == 2:
+        return [(count, None) for count in counts]
+    if not isinstance(experts_per_token, int) or experts_per_token < 1:
+        raise error("the kernels of experts depend on how many each token takes", "give experts_per_token")
+    return [batch for count in counts for batch in ((count, experts_per_token), (count * experts_per_token, 1))]
+
+
+def _usual_dtype(model: torch.nn.Module, layer: QuantizedLayer) -> torch.dtype:
+    device = machine_for(layer._weight.device).device
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return next((each.dtype for each in model.parameters() if each.dtype in FLOATS), torch.bfloat16)
+
+
+def _build(programs: Iterable[tuple[Target, Program]]) -> None:
+    """What this leaves out is built by its first call."""
+    missing: dict[Target, list[Program]] = defaultdict(list)
+    for target, program in dict.fromkeys(programs):
+        if not build.was_lowered(program, target):
+            missing[target].append(program)
+    for target, own in missing.items():
+        if len(own) >= _WORTH_WORKERS and (os.cpu_count() or 1) > 1:
+            with _main_hidden():
+                build_all(own, target)
+
+
+@contextmanager
+def _main_hidden() -> Generator[None]:
+    """A spawned worker imports `__main__`, which would run again any script that has no guard."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.checking import GPU
+from support.command import ROOT
+
+import garrison_dsl as gq
+from garrison_dsl.nn import warming
+from garrison_dsl.runtime.kernel import PreparedKernel
+
+NF4 = "std.bnb.bnb4"
+
+
+def test_quantize_follows_the_filter_and_keeps_shared_layers_shared():
+    shared = torch.nn.Linear(128, 64)
+    model = torch.nn.ModuleDict({"a": shared, "b": torch.nn.Sequential(shared), "head": torch.nn.Linear(128, 64)})
+    model["attention"] = torch.nn.MultiheadAttention(64, 2)
+    gq.nn.quantize_(model.eval().requires_grad_(False), NF4, lambda layer, name: name != "head")
+    assert isinstance(model["a"], gq.nn.QuantLinear) and model["a"] is model["b"][0]
+    assert not model["a"].training and not model["a"].bias.requires_grad
+    assert type(model["head"]) is torch.nn.Linear and isinstance(model["attention"].out_proj, torch.nn.Linear)
+
+
+def test_a_layer_that_does_not_fit_is_named_and_nothing_changes():
+    spec = gq.loads("format f[n, k] { q: int8[n, k]\n s: float32[n, k // (K // 64)]\n decode q * s }")
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.Linear(32, 64))
+    with pytest.raises(gq.Error, match="cannot quantize '1'"):
+        gq.nn.quantize_(model, spec.format("f"))
+    assert type(model[0]) is torch.nn.Linear
+
+
+@pytest.mark.parametrize("place", ["cpu", "sm90", GPU])
+def test_after_warmup_a_call_plans_nothing(device, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64, device=device))
+    gq.nn.quantize_(model, NF4)
+    with torch.autocast(device, torch.bfloat16):
+        gq.nn.warmup(model, [1, 6], backward=True)
+    monkeypatch.delattr(PreparedKernel, "_plan")
+    for rows in (1, 6):
+        x = torch.randn(rows, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+        model(x).sum().backward()
+        assert x.grad.any()
+
+
+@pytest.mark.parametrize("place", ["sm90"])
+def test_warmup_foresees_the_packers_that_prepare_runs(device, monkeypatch):
+    layer = gq.nn.QuantLinear.from_float(torch.nn.Linear(128, 64), NF4)
+    call = warming._Call(layer, torch.bfloat16, 6, None, False)
+    kernel = call._kernel()
+    plan = kernel._plan(kernel._bind(call._arguments(), {}))
+    monkeypatch.setattr(warming._Call, "target", plan.request.target)
+    assert call.packers() == plan.preparation != ()
+
+
+def test_workers_do_not_run_an_unguarded_script_again(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "print('started')\n"
+        "import torch, garrison_dsl as gq\n"
+        "gq.nn.warming._WORTH_WORKERS = 1\n"
+        f"gq.nn.warmup(gq.nn.QuantLinear.from_float(torch.nn.Linear(128, 64), '{NF4}'), 1)\n"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GARRISON_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+
+
+def test_callbacks_run_once_each_in_order():
+    seen = []
+    gq.nn.warmup_kernels(lambda number=number: seen.append(number) for number in range(3))
+    assert seen == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: gq.nn.quantize_(torch.nn.Linear(64, 64), NF4), "from_float"),
+        (lambda: gq.nn.quantize_(torch.nn.ReLU(), NF4), "no torch.nn.Linear"),
+        (lambda: gq.nn.warmup(torch.nn.ReLU(), [1]), "no quantized layer"),
+        (lambda: gq.nn.warmup(torch.nn.ReLU(), [-1]), r"rows=\[-1\]"),
+        (lambda: gq.nn.warmup_kernels([3]), "a callback cannot be"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(gq.Error, match=message):
+        mistake()

@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.command import ROOT
+
+import garrison_dsl as gq
+from garrison_dsl.tensors import random_quantized
+
+FORMATS = [
+    "std.mx.mxfp4",
+    "std.mx.mxfp6_e2m3",
+    "std.mx.nvfp4_swizzled",
+    "std.scaled.fp8_row",
+    "std.scaled.fp8_block",
+    "std.bnb.bnb4",
+    "std.affine.gptq(3)",
+    "std.affine.awq",
+    "std.gguf.q4_k",
+    "std.gguf.q6_k",
+]
+
+
+def random(name, shape=(256, 512)):
+    return random_quantized(gq.loads("").format(name).ir, shape)
+
+
+def assert_splits(w, parts, dim):
+    pieces = gq.nn.split(w, parts, dim)
+    rebound = [w.format.bind(piece.fields, piece.shape).dequantize() for piece in pieces]
+    assert len(pieces) == parts and torch.equal(torch.cat(rebound, dim), w.dequantize())
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_pieces_hold_the_values_of_the_whole(name, dim):
+    assert_splits(random(name), 2, dim)
+
+
+@pytest.mark.parametrize("dim", range(3))
+def test_experts_split_along_every_axis(dim):
+    assert_splits(random("std.mx.nvfp4", (4, 8, 64)), 4, dim)
+
+
+def test_a_table_of_scales_is_repeated():
+    assert_splits(random("std.bnb.bnb4_nested"), 2, 0)
+
+
+def test_stored_groups_split_along_k_only_where_each_stays_in_one_part():
+    w = random("std.affine.gptq_act", (16, 512))
+    w.fields["g_idx"].copy_(torch.randperm(512) // 128)
+    assert_splits(w, 2, 0)
+    with pytest.raises(gq.Error, match="(?s)would not be those of the whole.* size 1;"):
+        gq.nn.split(w, 2, 1)
+    w.fields["g_idx"].copy_(torch.arange(512) // 128)
+    assert_splits(w, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "parts", "dim", "message"),
+    [
+        ("std.mx.mxfp4", (8, 192), 4, 1, r"(?s)the cut at 48 goes through a group .* 's'.* size 32, 64, 96;"),
+        ("std.scaled.fp8_block", (384, 128), 2, 0, "size 128;"),
+        ("std.bnb.bnb4", (8, 192), 2, 1, "size 64;"),
+        ("std.mx.mxfp4", (8, 64), 3, 0, r"(?s)3 does not divide 8.* size 1, 2, 4;"),
+        ("std.mx.mxfp4", (8, 64), 0, 0, "into 0 parts"),
+        ("std.mx.mxfp4", (8, 64), 2, 2, "no dim 2"),
+    ],
+)
+def test_a_bad_cut_is_refused_with_the_sizes_that_work(name, shape, parts, dim, message):
+    with pytest.raises(gq.Error, match=message):
+        gq.nn.split(random(name, shape), parts, dim)
+
+
+def test_two_ranks_give_the_values_and_gradients_of_one(tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("parallel_rank.py"), tmp_path / "store"]
+    ranks = [subprocess.Popen([*command, rank], env=environment, stderr=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        messages = [rank.communicate(timeout=180)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(messages)
