@@ -1,0 +1,109 @@
+"""GPTQ, AWQ and MLX checkpoints."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.checkpoints.binding import bind, exactly, fp4_shape, type_name
+from garrison_dsl.checkpoints.layers import Layer, Scheme
+from garrison_dsl.checkpoints.settings import Settings
+from garrison_dsl.errors import error
+from garrison_dsl.tensors import QuantizedTensor
+
+
+def gptq(config: Settings) -> Scheme:
+    version = config.choice(config.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
+    config.choice("is_marlin_format", (False,), False)
+    config.choice("pack_dtype", ("int32",), "int32")
+    for key in ("adapter", "rotation"):
+        if config.get(key):
+            raise config.refuse(key, "null")
+    add = int(version == "gptq")
+
+    def read(layer: Layer) -> QuantizedTensor:
+        own = _gptq_overrides(config, layer.name)
+        bits = own.choice("bits", (2, 3, 4, 8))
+        qweight, qzeros = layer.take(".qweight", 2), layer.take(".qzeros", 2)
+        fields = {"qweight": qweight, "qzeros": qzeros, "scales": exactly(layer.take(".scales", 2), torch.float16)}
+        groups = layer.take(".g_idx", 1) if own.get("desc_act") or layer.has(".g_idx") else None
+        columns = qweight.shape[0] * 32 // bits if groups is None else len(groups)
+        shape, group = (qweight.shape[1], columns), own.group("group_size", columns)
+        shuffled = shuffled_groups(groups, group)
+        if add and _zero_points_carry(qzeros, bits):
+            g_idx = _in_order(columns, group) if shuffled is None else shuffled
+            return bind(f"affine.gptq_carry({bits}, {group})", shape, g_idx=g_idx, **fields)
+        if shuffled is None:
+            return bind(f"affine.gptq({bits}, {group}, add = {add})", shape, **fields)
+        return bind(f"affine.gptq_act({bits}, {group}, add = {add})", shape, g_idx=shuffled, **fields)
+
+    return Scheme((".qweight", ".qzeros"), read)
+
+
+def awq(config: Settings) -> Scheme:
+    config.choice(config.spelling("bits", "w_bit"), (4,))
+    config.choice(config.spelling("version", "format"), ("gemm",), "gemm")
+    config.choice("zero_point", (True,), True)
+    if str(config.get("backend")).lower() == "llm-awq":
+        raise config.refuse("backend", '"autoawq"')
+
+    def read(layer: Layer) -> QuantizedTensor:
+        qweight, qzeros, scales = (layer.take(suffix, 2) for suffix in (".qweight", ".qzeros", ".scales"))
+        columns, rows = qweight.shape[0], qweight.shape[1] * 8
+        format = f"affine.awq({config.group(config.spelling('group_size', 'q_group_size'), columns)})"
+        return bind(format, (rows, columns), qweight=qweight, qzeros=qzeros, scales=exactly(scales, torch.float16))
+
+    return Scheme((".qweight", ".qzeros"), read)
+
+
+def mlx(config: Settings) -> Scheme:
+    def read(layer: Layer) -> QuantizedTensor:
+        # A layer's own entry stands alone: it does not inherit the model's mode.
+        own = config.section(layer.name) if isinstance(config.get(layer.name), dict) else config
+        mode = own.choice("mode", ("affine", "mxfp4", "mxfp8", "nvfp4"), "affine")
+        scales = layer.take(".scales")
+        words = layer.take(".weight", max(scales.dim(), 2))
+        if mode == "affine":
+            bits = own.choice("bits", (2, 3, 4, 5, 6, 8))
+            format = f"affine.mlx({bits}, {own.size('group_size')}, {type_name(scales.dtype)})"
+            shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
+            return bind(format, shape, weight=words, scales=scales, biases=layer.take(".biases"))
+        if layer.has(".global_scale"):
+            raise error("MLX's global_scale is not supported", "use a checkpoint that is quantized without one")
+        codes = words.view(torch.uint8)
+        if mode == "nvfp4":
+            return bind("mx.nvfp4", fp4_shape(codes), q=codes, s=scales, g=torch.ones(codes.shape[:-2]))
+        return bind(f"mx.{mode}", fp4_shape(codes) if mode == "mxfp4" else codes.shape, q=codes, s=scales)
+
+    return Scheme((".scales", ".biases"), read)
+
+
+def shuffled_groups(groups: Tensor | None, group: int) -> Tensor | None:
+    """Each column's group, or None where they are in order, which needs no look-up."""
+    if groups is None or torch.equal(groups.int(), _in_order(len(groups), group)):
+        return None
+    count = -(-len(groups) // group)
+    if groups.min() < 0 or groups.max() >= count:
+        raise error(f"g_idx names groups outside 0 to {count - 1}", "check the config's group_size")
+    return groups.int()
+
+
+def _in_order(columns: int, group: int) -> Tensor:
+    return torch.arange(columns, dtype=torch.int32) // group
+
+
+def _gptq_overrides(config: Settings, layer: str) -> Settings:
+    """`dynamic` maps patterns to settings. The first match wins; a layer that "-:" matches is not quantized."""
+    dynamic = config.section("dynamic")
+    for pattern in dynamic.values:
+        if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), layer):
+            return config.updated(dynamic.section(pattern))
+    return config
+
+
+def _zero_points_carry(qzeros: Tensor, bits: int) -> bool:
+    """Version 1 subtracts from whole words, so a zero point of 0 is stored as all ones and borrows from the next."""
+    if 32 % bits or qzeros.dtype != torch.int32:
+        return False
+    ones = 2**bits - 1
+    return any(((qzeros >> shift) & ones == ones).any() for shift in range(0, 32, bits))

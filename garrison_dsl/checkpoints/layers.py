@@ -1,0 +1,76 @@
+"""Groups a checkpoint's flat tensors into quantized layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.errors import Diagnostic, Error, error
+from garrison_dsl.tensors import QuantizedTensor
+from garrison_dsl.tensors.binding import describe
+
+Weights = dict[str, Tensor | QuantizedTensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The tensors whose names start with `name`. Taking one removes it from `remaining`, which layers share."""
+
+    name: str
+    remaining: dict[str, Tensor]
+
+    def has(self, suffix: str) -> bool:
+        return self.name + suffix in self.remaining
+
+    def optional(self, suffix: str) -> Tensor | None:
+        return self.remaining.pop(self.name + suffix, None)
+
+    def take(self, suffix: str, rank: int | None = None) -> Tensor:
+        tensor = self.optional(suffix)
+        fix = "check that the download is whole, and that the config belongs to these weights"
+        if tensor is None:
+            raise error(f"there is no tensor '{self.name}{suffix}'", fix)
+        if rank is not None and (tensor.dim() != rank or not tensor.numel()):
+            raise error(f"'{self.name}{suffix}' must have {rank} non-empty axes, but is {describe(tensor)}", fix)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one library stores layers. A tensor whose name ends in one of `marks` shows that its layer is quantized."""
+
+    marks: tuple[str, ...]
+    read: Callable[[Layer], QuantizedTensor]
+    weight_suffix: str = ".weight"
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> Weights:
+        remaining = dict(tensors)
+        names = {name.removesuffix(mark) for name in tensors for mark in self.marks if name.endswith(mark)}
+        # Codes alone mark a layer too, so that lost scales are reported as such.
+        if self.weight_suffix:
+            coded = (name for name, tensor in tensors.items() if holds_codes(tensor))
+            names |= {name.removesuffix(self.weight_suffix) for name in coded if name.endswith(self.weight_suffix)}
+        weights: Weights = {}
+        for name in sorted(names):
+            with naming(name):
+                weights[name + self.weight_suffix] = self.read(Layer(name, remaining))
+        return {**remaining, **weights}
+
+
+def holds_codes(tensor: Tensor) -> bool:
+    """Whether a matrix means nothing without scales. Wide integers and booleans are indices and masks."""
+    codes = tensor.element_size() == 1 or tensor.dtype in (torch.int32, torch.uint32)
+    return codes and tensor.dtype != torch.bool and tensor.dim() >= 2
+
+
+@contextmanager
+def naming(layer: str) -> Generator[None]:
+    """Says in which layer an error arose."""
+    try:
+        yield
+    except Error as problem:
+        raise Error(*(Diagnostic(f"in '{layer}': {each.message}", each.fix) for each in problem.diagnostics)) from None

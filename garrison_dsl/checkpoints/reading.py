@@ -1,0 +1,75 @@
+"""Reads a checkpoint by its own config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from garrison_dsl.checkpoints import affine, bnb, compressed, scaled
+from garrison_dsl.checkpoints.gguf_files import read_gguf
+from garrison_dsl.checkpoints.layers import Scheme, Weights, holds_codes
+from garrison_dsl.checkpoints.settings import Settings
+from garrison_dsl.checkpoints.shards import read_tensors
+from garrison_dsl.errors import error
+from garrison_dsl.tensors.binding import describe
+
+_METHODS: dict[str, Callable[[Settings], Scheme]] = {
+    "gptq": affine.gptq,
+    "awq": affine.awq,
+    "compressed-tensors": compressed.compressed_tensors,
+    "modelopt": scaled.modelopt,
+    "fp8": scaled.fp8,
+    "fbgemm_fp8": scaled.fp8,
+    "mxfp4": scaled.gpt_oss,
+    "bitsandbytes": bnb.bitsandbytes,
+}
+
+# Where quantizers put their settings when config.json has none.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def read(path: str | os.PathLike[str]) -> Weights:
+    """Every tensor of a Hugging Face folder or a GGUF file, by name, mapped from disk.
+
+    A layer's quantized tensors become one `QuantizedTensor`, under the name that its float weight would have.
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return _read_folder(path)
+    if not path.exists():
+        fix = "give a local path; huggingface_hub.snapshot_download(name) fetches a model and returns its folder"
+        raise error(f"there is no folder or file '{path}'", fix)
+    if path.suffix.lower() != ".gguf":
+        raise error(f"'{path}' is neither a folder nor a .gguf file", "give the folder that holds its config.json")
+    return read_gguf(path)
+
+
+def _read_folder(folder: Path) -> Weights:
+    scheme, tensors = _scheme(folder), read_tensors(folder)
+    weights: Weights = scheme.gather(tensors) if scheme else dict(tensors)
+    for name, tensor in weights.items():
+        if isinstance(tensor, Tensor) and holds_codes(tensor):
+            message = f"'{name}' is {describe(tensor)}, and the config in '{folder}' does not say how to read it"
+            raise error(message, "check that config.json has the quantization_config of these weights")
+    return weights
+
+
+def _scheme(folder: Path) -> Scheme | None:
+    model = Settings.load(folder / "config.json")
+    if model.get("quantization"):
+        return affine.mlx(model.section("quantization"))
+    config = model.section(model.spelling("quantization_config", "compression_config"))
+    if not config.values:
+        config = model.section("text_config").section("quantization_config")
+    if config.get("quant_method", "modelopt") == "modelopt" and (folder / "hf_quant_config.json").is_file():
+        return scaled.modelopt(Settings.load(folder / "hf_quant_config.json").section("quantization"))
+    if config.values:
+        return _METHODS[config.choice("quant_method", _METHODS)](config)
+    for name, method in _OWN_FILES.items():
+        if (folder / name).is_file():
+            config = Settings.load(folder / name)
+            return _METHODS[config.choice("quant_method", _METHODS, method)](config)
+    return None

@@ -1,0 +1,178 @@
+"""Tiny random models must give the logits of twins that transformers loads from the dequantized weights."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from checkpoints.folders import in_layer, packed, random_gptq, write_folder
+from safetensors.torch import load_file
+from support.command import ROOT
+
+import garrison_dsl as gq
+from garrison_dsl import checkpoints
+from garrison_dsl.nn import QuantExperts, QuantLinear
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:.*does not use")
+
+# Every projection is 64 by 64, so that few kernels are compiled.
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
+TOKENS = torch.tensor([[3, 14, 15, 9, 26], [5, 35, 8, 9, 7]])
+
+
+def saved(folder, config):
+    """A random model's tensors and config, as transformers writes them."""
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "random")
+    tensors = load_file(folder / "random/model.safetensors")
+    tensors |= {name: torch.randn_like(tensor) / 8 for name, tensor in tensors.items() if name.endswith("bias")}
+    return tensors, json.loads((folder / "random/config.json").read_text())
+
+
+def as_gptq(dense, chosen, transposed=False):
+    """Gives the chosen layers random codes, and `dense` their values."""
+    tensors = dict(dense)
+    for name in [name for name in dense if name.endswith(".weight") and chosen(name)]:
+        shape = tensors.pop(name).shape
+        fields, values = random_gptq(*(shape[::-1] if transposed else shape))
+        dense[name] = values.t() if transposed else values
+        tensors |= in_layer(fields, name.removesuffix(".weight"))
+    return tensors
+
+
+def twin_of(folder, dense, config):
+    return transformers.AutoModelForCausalLM.from_pretrained(write_folder(folder / "twin", dense, config))
+
+
+def count(model, kind):
+    return sum(isinstance(module, kind) for module in model.modules())
+
+
+@torch.no_grad()
+def assert_same_logits(model, twin):
+    torch.testing.assert_close(model(TOKENS).logits, twin(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    dense, config = saved(tmp_path, transformers.LlamaConfig(**SIZES, attention_bias=True, tie_word_embeddings=True))
+    return as_gptq(dense, lambda name: "_proj" in name), dense, config
+
+
+def test_a_llama_matches_its_twin(llama, tmp_path):
+    tensors, dense, config = llama
+    tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(64)
+    tensors["model.layers.0.mlp.up_proj.input_scale"] = torch.ones(())
+    files = {"generation_config.json": {"max_new_tokens": 3}}
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ, shards=3, files=files))
+    twin = twin_of(tmp_path, dense, config)
+    assert count(model, QuantLinear) == 14 and not model.training
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_logits(model, twin)
+    assert torch.equal(model.generate(TOKENS), twin.generate(TOKENS, max_new_tokens=3))
+
+
+def test_no_dense_weight_is_made(llama, tmp_path):
+    tensors, _, config = llama
+    folder, made = write_folder(tmp_path / "gptq", tensors, config | GPTQ), set()
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
+                made.add((result.dtype, result.numel(), result.data_ptr()))
+            return result
+
+    with Recorder():
+        model = checkpoints.load_model(folder, dtype=torch.bfloat16)
+    assert model.dtype == torch.bfloat16 and model.model.rotary_emb.inv_freq.dtype == torch.float32
+    matrices = sorted(str(dtype) for dtype, size, _ in made if size >= 64 * 64)
+    assert matrices == ["torch.bfloat16", "torch.float32"]  # the embedding, as converted and as stored
+
+
+def test_a_quantized_embedding_with_a_tied_head(tmp_path):
+    dense, config = saved(tmp_path, transformers.LlamaConfig(**SIZES, tie_word_embeddings=True))
+    codes, scales, biases = torch.randint(16, (64, 64)), torch.rand(64, 1) / 50, -torch.rand(64, 1) / 8
+    fields = {"weight": packed(codes, 4).view(torch.uint32), "scales": scales, "biases": biases}
+    mlx = {"quantization": {"bits": 4, "group_size": 64}}
+    model = checkpoints.load_model(
+        write_folder(tmp_path / "mlx", dense | in_layer(fields, "model.embed_tokens"), config | mlx)
+    )
+    assert isinstance(model.lm_head, QuantLinear)
+    assert_same_logits(model, twin_of(tmp_path, dense | {"model.embed_tokens.weight": codes * scales + biases}, config))
+
+
+def test_gpt2s_transposed_layers(tmp_path):
+    dense, config = saved(tmp_path, transformers.GPT2Config(vocab_size=64, n_embd=64, n_inner=64, n_layer=1, n_head=4))
+    tensors = as_gptq(dense, lambda name: "c_proj" in name, transposed=True)
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
+    assert count(model, QuantLinear) == 2
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+def test_experts_that_are_stored_one_by_one(tmp_path):
+    dense, config = saved(tmp_path, transformers.MixtralConfig(**SIZES, num_local_experts=3))
+    tensors = as_gptq(dense, lambda name: "layers.0.block_sparse_moe.experts" in name)
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
+    assert count(model, QuantExperts) == 3
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+def test_gpt_oss(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = SIZES | {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2}
+    dense, config = saved(tmp_path, transformers.GptOssConfig(**sizes))
+    tensors = dict(dense)
+    for name in ("model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"):
+        rows = tensors.pop(name).shape[2]
+        blocks = torch.randint(256, (3, rows, 2, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, (3, rows, 2), dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        dense[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}}
+    model = checkpoints.load_model(write_folder(tmp_path / "mxfp4", tensors, config | mxfp4))
+    assert count(model, QuantExperts) == 2
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+@pytest.mark.parametrize(
+    "lost, changes, message",
+    [
+        ("model.norm.weight", {}, "lacks 'model.norm.weight'"),
+        ("model.layers.1.self_attn.q_proj.bias", {}, "no tensor 'model.layers.1.self_attn.q_proj.bias'"),
+        ("", {"intermediate_size": 96}, r"gate_proj': the config gives the weight the shape \[96, 64\]"),
+        ("", {"vocab_size": 50}, r"'model.embed_tokens.weight' the shape \[50, 64\]"),
+        ("", {"architectures": ["pipeline"]}, "no model class for 'pipeline'"),
+        ("", {"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
+    ],
+)
+def test_a_folder_that_does_not_fit_its_model(lost, changes, message, llama, tmp_path):
+    tensors, _, config = llama
+    tensors.pop(lost, None)
+    with pytest.raises(gq.Error, match=message):
+        checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ | changes))
+
+
+def test_unused_tensors_are_named(llama, tmp_path):
+    tensors, _, config = llama
+    with pytest.warns(UserWarning, match="does not use 'model.extra'"):
+        checkpoints.load_model(write_folder(tmp_path / "gptq", tensors | {"model.extra": torch.ones(1)}, config | GPTQ))
+
+
+def test_a_missing_package_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(gq.Error, match=r"garrison-dsl\[transformers\]"):
+        checkpoints.load_model(tmp_path)
+
+
+def test_the_manuals_code_runs(llama, tmp_path):
+    pytest.importorskip("torchao")
+    tensors, _, config = llama
+    scope = {"folder": write_folder(tmp_path / "gptq", tensors, config | GPTQ)}
+    page = (ROOT / "docs/checkpoints.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
+    assert scope["tokens"].shape[1] > 3 and isinstance(scope["layer"], QuantLinear) and scope["y"].shape == (16, 64)
