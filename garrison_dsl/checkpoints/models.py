@@ -39,6 +39,10 @@ def load_model(
         raise error(f"'{folder}' is a file", "give a Hugging Face folder; gq.checkpoints.read takes GGUF files")
     if dtype is not None and dtype not in _DTYPES:
         raise error(f"a model cannot have the dtype {dtype!r}", f"give one of {', '.join(map(str, _DTYPES))}")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError) as problem:
+        raise error(f"cannot use the device {device!r}: {problem}", 'give one device, such as "cpu"') from None
     weights = read(folder)
     model = _empty_model(transformers, folder, dtype)
     weights = _renamed(model, weights)

@@ -51,7 +51,8 @@ def _read_folder(folder: Path) -> Weights:
     scheme, tensors = _scheme(folder), read_tensors(folder)
     weights: Weights = scheme.gather(tensors) if scheme else dict(tensors)
     for name, tensor in weights.items():
-        if isinstance(tensor, Tensor) and holds_codes(tensor):
+        # Older models saved their causal masks as bytes, under the name "bias".
+        if isinstance(tensor, Tensor) and holds_codes(tensor) and not name.endswith(".bias"):
             message = f"'{name}' is {describe(tensor)}, and the config in '{folder}' does not say how to read it"
             raise error(message, "check that config.json has the quantization_config of these weights")
     return weights

@@ -38,6 +38,15 @@ def test_gptq(bits, group, tmp_path):
     assert torch.equal(values_of(tmp_path, tensors, GPTQ | {"bits": bits, "group_size": group}), expected)
 
 
+def test_mlx_nvfp4(tmp_path):
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes, scales = torch.randint(16, (8, 64)), torch.rand(8, 4).to(torch.float8_e4m3fn)
+    tensors = in_layer({"weight": packed(codes, 4).view(torch.uint32), "scales": scales.view(torch.uint8)})
+    weights = checkpoints.read(write_folder(tmp_path, tensors, {"quantization": {"mode": "nvfp4"}}))
+    expected = torch.cat([magnitudes, -magnitudes])[codes] * scales.float().repeat_interleave(16, 1)
+    assert torch.equal(weights[f"{LAYER}.weight"].dequantize(), expected)
+
+
 def test_gptq_overrides_by_pattern(tmp_path):
     tensors, expected = random_gptq(32, 128, bits=8, group=64)
     dynamic = {"-:.*down_proj": {}, "+:.*gate_proj": {"bits": 2}, "+:.*up_proj": {"bits": 8, "group_size": 64}}
@@ -131,6 +140,11 @@ def test_a_missing_field(field, tmp_path):
     del tensors[field]
     write_folder(tmp_path, in_layer(tensors), {"quantization_config": GPTQ | {"desc_act": True}})
     assert f"no tensor '{LAYER}.{field}'" in refusal(tmp_path)
+
+
+def test_a_saved_mask_is_not_taken_for_codes(tmp_path):
+    mask = torch.ones(1, 1, 4, 4, dtype=torch.uint8).tril()
+    assert torch.equal(checkpoints.read(write_folder(tmp_path, {"attn.bias": mask}, {}))["attn.bias"], mask)
 
 
 def test_codes_without_their_scales(tmp_path):

@@ -157,6 +157,12 @@ def test_a_folder_that_does_not_fit_its_model(lost, changes, message, llama, tmp
         checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ | changes))
 
 
+@pytest.mark.parametrize("options", [{"device": "auto"}, {"dtype": torch.int8}])
+def test_a_wrong_option_is_refused_before_reading(options, tmp_path):
+    with pytest.raises(gq.Error, match=f"the {next(iter(options))} "):
+        checkpoints.load_model(tmp_path, **options)
+
+
 def test_unused_tensors_are_named(llama, tmp_path):
     tensors, _, config = llama
     with pytest.warns(UserWarning, match="does not use 'model.extra'"):

@@ -71,6 +71,9 @@ def test_nf4_differs_only_by_torchaos_rounding_of_the_table(dtype, tolerance):
     converted = checkpoints.convert(tensor)
     torch.testing.assert_close(converted.dequantize(), tensor.get_original_weight().float(), atol=0, rtol=tolerance)
     assert converted.fields["q"].data_ptr() == tensor.quantized_data.data_ptr()
+    layer = torch.nn.Linear(256, 128, bias=False)
+    layer.weight = torch.nn.Parameter(tensor, requires_grad=False)
+    assert_same(checkpoints.convert(layer).weight.dequantize(), converted.dequantize())
 
 
 def test_a_models_quantized_layers_are_replaced():
