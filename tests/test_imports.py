@@ -17,6 +17,7 @@ LAYERS = [
     {"bench", "selftest"},
     {"cli", "spec"},
     {"nn"},
+    {"checkpoints"},
 ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Self
@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
+from garrison_dsl.ir.expr import constant
+from garrison_dsl.ir.storage import Storage
 from garrison_dsl.nn import operators
 from garrison_dsl.nn.kernels import FLOATS
 from garrison_dsl.nn.weight import Weight
 from garrison_dsl.spec import loads
 from garrison_dsl.tensors import Format, QuantizedTensor
-from garrison_dsl.tensors.binding import common_device, describe
+from garrison_dsl.tensors.binding import checked_shape, common_device, describe
+from garrison_dsl.tensors.codes import code_dtype, torch_dtype
 
 
 class QuantizedLayer(torch.nn.Module):
@@ -68,16 +71,20 @@ class QuantizedLayer(torch.nn.Module):
         bias = self._fused_bias()
         if bias is not None and bias.dtype not in FLOATS:
             raise error(f"the bias cannot be {describe(bias)}", "convert the layer to bfloat16, float16 or float32")
-        traced = torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing()
-        if traced or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
+        if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing():
             return operators.product(x, self._handle, ids, bias, self.out_features)
-        return self._weight.product(x, ids, bias)  # the dispatcher would cost more than the launch
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return operators.EagerProduct.apply(x, self._handle, ids, bias, self.out_features)
+        return self._weight.product(x, ids, bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Only the device is taken from `fn`, so no conversion of dtypes can reach the fields."""
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self._weight.device)).device
+        device = fn(torch.empty(1, dtype=torch.uint8, device=self._weight.device)).device
         if device != self._weight.device:
-            self._hold(self.weight, device)
+            stored = self.weight
+            if stored.device.type == "meta":  # `to_empty`: any other move has already failed
+                stored = blank(stored.format, stored.shape, torch.device("cpu"))
+            self._hold(stored, device)
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,6 +125,16 @@ class QuantizedLayer(torch.nn.Module):
         else:
             copies = {field: tensor.to(old.device, copy=True) for field, tensor in new.fields.items()}
             self._hold(replace(new, fields=copies), self._weight.device)
+
+
+def blank(format: Format, shape: Sequence[int], device: torch.device) -> QuantizedTensor:
+    """A weight of zero codes, for a state to be loaded into."""
+    shape = checked_shape(format.ir, shape)
+    fields = {}
+    for name, stored in Storage(format.ir, shape).tensors.items():
+        codes = torch.zeros(tuple(map(constant, stored.shape)), dtype=code_dtype(stored.word.bits), device=device)
+        fields[name] = codes.view(torch_dtype(stored.word))
+    return QuantizedTensor(format, fields, shape)
 
 
 def quantized_layers(model: torch.nn.Module) -> list[QuantizedLayer]:

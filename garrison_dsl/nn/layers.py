@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
-from garrison_dsl.nn.base import QuantizedLayer, format_from
+from garrison_dsl.nn.base import QuantizedLayer, blank, format_from
 from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import describe
 
@@ -23,14 +23,15 @@ class QuantLinear(QuantizedLayer):
     def from_float(
         linear: torch.nn.Linear, format: Format | str, *, activations: Format | str | None = None
     ) -> QuantLinear:
-        """The new layer has its own copy of the bias."""
+        """The new layer has its own copy of the bias. On the meta device nothing is encoded, so any format will do."""
         if not isinstance(linear, torch.nn.Linear):
             fix = "for a weight alone, use QuantLinear(format.quantize(weight))"
             raise error(f"from_float takes a torch.nn.Linear, not {describe(linear)}", fix)
         bias = linear.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        w = format_from(format).quantize(linear.weight.detach())
+        format, weight = format_from(format), linear.weight.detach()
+        w = blank(format, weight.shape, weight.device) if weight.is_meta else format.quantize(weight)
         return QuantLinear(w, bias, activations=activations).train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -7,10 +7,13 @@ autograd keeps the weight alive by saving it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from garrison_dsl.errors import error
 from garrison_dsl.nn.weight import Weight
@@ -33,14 +36,16 @@ def _weight_of(handle: Tensor) -> Weight:
     return weight
 
 
-@torch.library.custom_op("garrison::product", mutates_args=())
-def product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:
+def _product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:
     return _weight_of(handle).product(x, ids, bias)
 
 
-@torch.library.custom_op("garrison::input_gradient", mutates_args=())
-def input_gradient(dy: Tensor, handle: Tensor, ids: Tensor | None, columns: int) -> Tensor:
+def _input_gradient(dy: Tensor, handle: Tensor, ids: Tensor | None, columns: int) -> Tensor:
     return _weight_of(handle).input_gradient(dy, ids)
+
+
+product = torch.library.custom_op("garrison::product", _product, mutates_args=())
+input_gradient = torch.library.custom_op("garrison::input_gradient", _input_gradient, mutates_args=())
 
 
 @product.register_fake
@@ -62,9 +67,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.bias_shape, ctx.bias_dtype = bias.shape, bias.dtype
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(gradient: Callable[..., Tensor], ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     [ids] = ctx.saved_tensors
-    dx = input_gradient(dy, ctx.handle, ids, ctx.in_features) if ctx.needs_input_grad[0] else None
+    dx = gradient(dy, ctx.handle, ids, ctx.in_features) if ctx.needs_input_grad[0] else None
     db = _bias_gradient(dy, ids, ctx.bias_shape[0]).to(ctx.bias_dtype) if ctx.needs_input_grad[3] else None
     return dx, None, None, db, None
 
@@ -78,4 +83,19 @@ def _bias_gradient(dy: Tensor, ids: Tensor | None, experts: int) -> Tensor:
     return sums.index_add(0, rows, dy.flatten(0, 1).float())[:experts]
 
 
-product.register_autograd(_backward, setup_context=_remember)
+product.register_autograd(partial(_backward, input_gradient), setup_context=_remember)
+
+
+class EagerProduct(torch.autograd.Function):
+    """`product` where nothing traces it, without the dispatcher's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = _product(*inputs)
+        _remember(ctx, inputs, y)
+        return y.detach() if y._is_view() else y  # a view made here could not be changed in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # pyrefly: ignore[bad-override]
+        return _backward(_input_gradient, ctx, dy)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -152,16 +148,5 @@ def _build(programs: Iterable[tuple[Target, Program]]) -> None:
         if not build.was_lowered(program, target):
             missing[target].append(program)
     for target, own in missing.items():
-        if len(own) >= _WORTH_WORKERS and (os.cpu_count() or 1) > 1:
-            with _main_hidden():
-                build_all(own, target)
-
-
-@contextmanager
-def _main_hidden() -> Generator[None]:
-    """A spawned worker imports `__main__`, which would run again any script that has no guard."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
+        if len(own) >= _WORTH_WORKERS:
+            build_all(own, target)

@@ -29,7 +29,7 @@ def test_values_and_gradients_match_the_dequantized_experts(device, leading):
 @pytest.mark.parametrize("leading", [(), (0,), (2, 3)])
 def test_any_leading_axes(leading):
     x = torch.randn(*leading, K, dtype=torch.bfloat16, requires_grad=True)
-    y = make()(x, torch.randint(E, (*leading, 2)))
+    y = make()(x, torch.randint(E, (*leading, 2))).mul_(2)
     y.sum().backward()
     assert (y.shape, x.grad.shape) == ((*leading, 2, N), x.shape)
 

@@ -139,6 +139,16 @@ def test_narrow_fields_survive_conversions_and_files(format, tmp_path):
     assert b.bias.dtype == torch.float64 and torch.equal(b.weight.dequantize(), wanted)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_loads_into_a_layer_made_on_the_meta_device(assign):
+    source, layer, x = make(), make("meta"), rows(6)
+    assert layer(x.to("meta")).shape == (6, N)
+    with pytest.raises(NotImplementedError, match="meta"):
+        layer.cpu()
+    (layer if assign else layer.to_empty(device="cpu")).load_state_dict(source.state_dict(), assign=assign)
+    assert torch.equal(layer(x), source(x))
+
+
 def test_missing_unexpected_and_misshapen_keys_are_named():
     layer = make()
     state = layer.state_dict()
@@ -170,8 +180,7 @@ def test_a_weight_lives_as_long_as_its_layer_or_a_pending_gradient():
     layer, x = make(), rows(6, requires_grad=True)
     weight, y = weakref.ref(layer._weight), layer(x)
     del layer
-    with torch.autograd.graph.save_on_cpu():
-        y.sum().backward()
+    y.sum().backward()
     del y
     gc.collect()
     assert x.grad.any() and weight() is None

@@ -1,11 +1,8 @@
-import os
-import subprocess
-import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support.checking import GPU
-from support.command import ROOT
 
 import garrison_dsl as gq
 from garrison_dsl.nn import warming
@@ -55,17 +52,14 @@ def test_warmup_foresees_the_packers_that_prepare_runs(device, monkeypatch):
     assert call.packers() == plan.preparation != ()
 
 
-def test_workers_do_not_run_an_unguarded_script_again(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "print('started')\n"
-        "import torch, garrison_dsl as gq\n"
-        "gq.nn.warming._WORTH_WORKERS = 1\n"
-        f"gq.nn.warmup(gq.nn.QuantLinear.from_float(torch.nn.Linear(128, 64), '{NF4}'), 1)\n"
-    )
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GARRISON_CACHE_DIR": str(tmp_path / "cache")}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+def test_warmup_builds_each_missing_program_once_in_one_batch(monkeypatch):
+    model, batches = torch.nn.ModuleList(torch.nn.Linear(128, size) for size in (64, 64, 128)), []
+    gq.nn.quantize_(model, NF4)
+    monkeypatch.setattr(warming, "build", SimpleNamespace(was_lowered=lambda program, target: False))
+    monkeypatch.setattr(warming, "build_all", lambda programs, target: batches.append(programs))
+    monkeypatch.setattr(warming, "warmup_kernels", list)
+    gq.nn.warmup(model, [1, 1], backward=True)
+    assert [len(batch) for batch in batches] == [4]
 
 
 def test_callbacks_run_once_each_in_order():
