@@ -22,7 +22,7 @@ from garrison_dsl.ir.packing import (
 from garrison_dsl.ir.plan import Form, Operand, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.ir.types import FLOAT32, UINT8, FloatType, IntType, TableType
+from garrison_dsl.ir.types import FLOAT32, INT32, UINT8, FloatType, IntType, TableType
 from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
 from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, find_narrow_decoder, identity, subtract
 from garrison_dsl.passes.extraction import repeat
@@ -45,6 +45,8 @@ class RecipeBuilder:
 
     def build(self, short: bool) -> Recipe:
         form, values = self.operand.form, core_values(self.operand)
+        if form and values:
+            form = _with_zero_point(form, values, self.carrier) or form
         if short and form and values and _zero_is_exact(form, values, self.carrier):
             scaled = tuple(value / self.unit for value in values)
             if self.carrier.bits < 8:
@@ -97,7 +99,7 @@ class RecipeBuilder:
         scale = product(*map(_as_real, form.scales)) if form.scales else Real(1.0)
         if carrier.bits <= 8 or isinstance(carrier, IntType):
             multiplier = self.unit * 2.0**decoder.gap
-            matches = self._matches(form, product(held, Real(multiplier), scale), 2.0**-20, 0.0)
+            matches = self._matches(product(held, Real(multiplier), scale), 2.0**-20, 0.0)
             matches = matches * op(">=", scale, 0.0) if self.instruction.scale else matches
             return self._recipe(
                 decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0
@@ -113,8 +115,9 @@ class RecipeBuilder:
         elif form.scales or decoder.gap != left_out:
             registers = self._each(lambda n: word(f"multiply_{carrier}", registers[n], scales(n)))
         roundings = (not decoder.exact) + (not exact_scale) + bool(form.scales or form.offset is not None)
+        roundings += 2 * (form is not self.operand.form)
         tolerance = roundings * unit_roundoff(carrier) * 1.02 + 2.0**-20
-        matches = self._matches(form, op("*", Round(carrier, result), 2.0**left_out), tolerance, carrier.value(1))
+        matches = self._matches(op("*", Round(carrier, result), 2.0**left_out), tolerance, carrier.value(1))
         fits = fits * op("<=", op("abs", result), carrier.largest)
         places = decoder.extraction.places
         return self._recipe(decoder.kind, code, places, registers, 2.0**left_out, _unless(matches * fits), roundings)
@@ -147,7 +150,7 @@ class RecipeBuilder:
         if isinstance(expr, Real):
             return lambda _: Int(repeat(nearest_code(carrier, expr.value * 2.0**lift), 16)), held, expr.value == 1
         pair: Callable[[int], Expr]
-        if isinstance(expr, Slot) and expr.type == carrier and abs(lift) < carrier.bias:
+        if isinstance(expr, Slot | Round) and expr.type == carrier and abs(lift) < carrier.bias:
 
             def pair(depth: int) -> Expr:
                 stored = self.streams.pair(Code(expr, carrier), 16, depth)
@@ -175,7 +178,9 @@ class RecipeBuilder:
         exact = isinstance(expr, Slot) and contains_type(carrier, expr.type)
         return lambda number: word("splat", pair(self._place(number)[0]), number % 2), held, exact
 
-    def _matches(self, form: Form, held: Expr, tolerance: float, slack: float) -> Expr:
+    def _matches(self, held: Expr, tolerance: float, slack: float) -> Expr:
+        form = self.operand.form
+        assert form
         size = op("abs", product(_as_real(_less_zero(form)), *form.scales))
         size = size if form.offset is None else op("+", size, op("abs", form.offset))
         allowed = op("+", op("*", size, tolerance), slack)
@@ -239,6 +244,19 @@ def overflows(value: Expr, carrier: Carrier) -> Expr:
     size = op("abs", _as_real(value))
     too_large = op(">", size, float(max(carrier.largest, -carrier.lowest)))
     return too_large * op("<", size, math.inf) if carrier.bits == 16 else too_large
+
+
+def _with_zero_point(form: Form, values: tuple[float, ...], carrier: Carrier) -> Form | None:
+    """`q * s + b` cancels, which magnifies the rounding of `s` and `b`. Counting from the code nearest 0 does not."""
+    if form.offset is None or form.zero is not None or not form.core.integer or carrier.bits != 16:
+        return None
+    if len(form.scales) <= 1 and all(
+        isinstance(each, Slot) and each.type == carrier for each in (*form.scales, form.offset)
+    ):
+        return None
+    scale, numbers = product(Real(1.0), *form.scales), finite(values)
+    zero = op("clamp", Round(INT32, op("/", op("neg", form.offset), scale)), int(numbers[0]), int(numbers[-1]))
+    return Form(form.core, zero, form.scales, Round(carrier, op("+", form.offset, op("*", zero, scale))))
 
 
 def _zero_is_exact(form: Form, values: tuple[float, ...], carrier: Carrier) -> bool:

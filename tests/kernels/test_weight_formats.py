@@ -19,6 +19,7 @@ type ramp = table(-9, -7.5, -6, -5, -4, -3.3, -2.7, -2.2, -1.8, -1.4, -1.1, -0.8
                   0, 0.1, 0.2, 0.4, 0.6, 0.8, 1.1, 1.4, 1.8, 2.2, 2.7, 3.3, 4, 5, 6, 7.5)
 """
 LIBRARY = [entry.name for entry in library() if entry.is_format and entry.instantiable]
+LIBRARY.remove("ct_nvfp4")  # it has no encode, and random codes make negative scales: see the test of those
 WIDTHS = [f"per_block(int{bits}, cols = 64, scale = float16)" for bits in range(2, 9)] + [
     f"gptq({b})" for b in (1, 2, 3, 5, 8)
 ]
@@ -66,6 +67,20 @@ def test_formats_with_bfloat16_rows(place, format):
 def test_formats_with_float16_rows(place, format):
     outcome = check_random(place, linear(format, "float16", "float16"), {"M": 5, "N": 136, "K": 512})
     assert str(outcome.plan.tuned.instruction.column_carrier) == "float16"
+
+
+@pytest.mark.parametrize(("place", "format"), cases(["ct_nvfp4"], "all", ["sm90"]))
+def test_negative_fp8_scales_take_the_longer_decode(place, format):
+    with pytest.warns(UserWarning, match="longer decode"):
+        outcome = check_random(place, linear(format, uses=OWN), {"M": 21, "N": 136, "K": 512})
+    assert (outcome.plan.path, outcome.plan.recipes[0].kind) == ("tuned", "float32")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("place", "format"), cases(["mlx(6)", "mlx(8)", "q4_1", "q5_k"], ["mlx(6)"], ["sm90"]))
+def test_an_offset_costs_no_precision(place, format):
+    outcome = check_random(place, linear(format, y="float32"), {"M": 8, "N": 64, "K": 512})
+    assert outcome.comparison.relative_error < 0.003
 
 
 SHAPES = {
