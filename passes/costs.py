@@ -34,26 +34,26 @@ class Problem:
 class Rates:
     """Fitted to an H100. Times are in clocks unless they are named otherwise."""
 
-    launch_us: float = 2.6
-    dram_efficiency: float = 0.92
-    l2_bytes_per_clock: float = 40
-    memory_latency: float = 1200
-    issue_cost: float = 1.25  # of a decode instruction
-    step_overhead: float = 30  # instructions
-    shortest_wgmma: float = 20
-    warp_latency: float = 2.2  # of an instruction, when no other warp hides it
-    step_latency: float = 150
-    overlap: float = 3.0  # resources combine as a norm of this order
-    sharing_us: float = 0.9
-    partial_bytes_per_clock: float = 40
-    store_clocks: float = 0.09  # for each output
-    mma_issue: float = 1.5  # instructions, with its share of the loads
-    wgmma_issue: float = 2.0
-    tensor_slowdown: float = 1.0
-    piece_us: float = 0.02  # for each block that shares a tile
-    straddle_us: float = 0.3  # where a block's share crosses from one tile into the next
-    block_us: float = 0.03  # for each block that a multiprocessor starts
-    l2_bytes_per_clock_in_all: float = 3200
+    launch_us: float = 1.34
+    dram_efficiency: float = 0.99
+    l2_bytes_per_clock: float = 50.8
+    memory_latency: float = 987
+    issue_cost: float = 1.82  # of a decode instruction
+    step_overhead: float = 24.1  # instructions
+    shortest_wgmma: float = 14.6
+    warp_latency: float = 1.6  # of an instruction, when no other warp hides it
+    step_latency: float = 111
+    overlap: float = 4.4  # resources combine as a norm of this order
+    sharing_us: float = 2
+    partial_bytes_per_clock: float = 45.2
+    store_clocks: float = 0.0567  # for each output
+    mma_issue: float = 1.51  # instructions, with its share of the loads
+    wgmma_issue: float = 3.46
+    tensor_slowdown: float = 1.1
+    piece_us: float = 0.0469  # for each block that shares a tile
+    straddle_us: float = 0.858  # where a block's share crosses from one tile into the next
+    block_us: float = 0.0504  # for each block that a multiprocessor starts
+    l2_bytes_per_clock_in_all: float = 6500
 
 
 RATES = Rates()

@@ -194,7 +194,8 @@ def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     sums = tiles * tiling.block_m // 2 * (2 if tuned.promotion else 1)
     halves = 2 if tiling.family == "wgmma" or tuned.promotion else 1
     decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
-    return sums + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
+    row_fragments = 12 * (tiling.family == "mma" and tiling.block_m >= 32)
+    return sums + row_fragments + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
 
 
 def _pins(plan: Packed) -> dict[str, Pin]:
