@@ -14,7 +14,7 @@ LAYERS = [
     {"tensors", "toolchain"},
     {"reference", "emulation"},
     {"runtime"},
-    {"bench", "selftest"},
+    {"bench", "export", "selftest"},
     {"cli", "spec"},
     {"nn"},
     {"checkpoints"},

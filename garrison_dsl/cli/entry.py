@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from garrison_dsl.cli import bench, check, explain, formats, lower, run, selftest, tune
+from garrison_dsl.cli import bench, check, compile, explain, formats, lower, run, selftest, tune
 from garrison_dsl.cli.options import gather_dims
 from garrison_dsl.errors import Diagnostic, Error, error
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "run": (run, "compile and run a kernel, and compare its output with the reference"),
     "lower": (lower, "print a kernel after one pass, or as generated code"),
     "explain": (explain, "say which path a kernel takes, and why"),
+    "compile": (compile, "export a kernel as a library that runs without Garrison"),
     "bench": (bench, "time kernels, beside the other libraries that are installed"),
     "tune": (tune, "time a kernel's tilings on this GPU, and store the fastest"),
     "formats": (formats, "list the library's formats, or show one"),

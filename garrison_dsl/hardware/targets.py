@@ -27,6 +27,7 @@ class Target:
     processors: int = 1  # the runtime puts the device's own count here
     clocks_per_us: float = 1700
     dram_bytes_per_us: float = 1e6
+    assembled_for: str = ""  # a later chip that is to run this target's code
     evidence: Literal["ran on hardware", "emulated", "assembled only"] = "emulated"
 
 

@@ -29,6 +29,7 @@ from garrison_dsl.toolchain.tools import (
     with_headers_inlined,
 )
 
+HOST_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w")
 _TILELANG = threading.Lock()  # its builder keeps global state
 
 
@@ -48,7 +49,11 @@ def was_lowered(program: Program, target: Target) -> bool:
 
 def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
     nvcc, text = cuda_tool("nvcc"), source_of(program, target).text
-    flags = [f"-{output}", "-std=c++17", f"-gencode=arch=compute_{target.arch[3:]},code={target.arch}"]
+    flags = [
+        f"-{output}",
+        "-std=c++17",
+        f"-gencode=arch=compute_{target.arch[3:]},code={target.assembled_for or target.arch}",
+    ]
     flags.append(f"-fmad={str(program.fuses_multiply_add).lower()}")
 
     def write(path: Path) -> None:
@@ -69,24 +74,28 @@ def library(program: Program, target: Target) -> Path:
     if target.backend == "metal":
         message = "a Metal kernel has no library of its own: torch compiles its source on first use"
         raise error(message, "get the source with `garrison lower --target metal --emit source`")
-    compiler, source = host_compiler(), source_of(program, target)
-    flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
+    compiler, (text, flags) = host_compiler(), host_source(program, target)
     key = [identity(compiler), headers_digest(), platform.machine(), _version("apache-tvm-ffi")]
-    if target.backend == "cpu":
-        text = launcher.cpu_launcher(program, source)
-        flags += ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
-        flags.append(f"-ffp-contract={'fast' if program.fuses_multiply_add else 'off'}")
-        key.append(native_features(compiler))
-    else:
-        text = launcher.cuda_launcher(program, source, assemble(program, target).read_bytes())
-        flags.append("-O1")
+    key += [native_features(compiler)] if target.backend == "cpu" else []
 
     def write(path: Path) -> None:
-        run_tool(
-            [compiler, *flags, f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}", "-xc++", "-", "-o", str(path), "-ldl"], text
-        )
+        run_tool([compiler, *flags, *includes(), "-xc++", "-", "-o", str(path), "-ldl"], text)
 
     return cached([text, *flags, *key], ".so", write)
+
+
+def host_source(program: Program, target: Target) -> tuple[str, list[str]]:
+    """The C++ of a program's library, and the flags to compile it with."""
+    source = source_of(program, target)
+    if target.backend == "cuda":
+        return launcher.cuda_launcher(program, source, assemble(program, target).read_bytes()), [*HOST_FLAGS, "-O1"]
+    flags = [*HOST_FLAGS, "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
+    contraction = f"-ffp-contract={'fast' if program.fuses_multiply_add else 'off'}"
+    return launcher.cpu_launcher(program, source), [*flags, contraction]
+
+
+def includes() -> list[str]:
+    return [f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}"]
 
 
 def _source_key(program: Program, target: Target) -> list[str]:

@@ -52,7 +52,7 @@ def _entry(program: Program, trailing: str, body: str) -> str:
     return f"""
 #include "garrison/launch.h"
 
-extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_{ENTRY}(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {{
+extern "C" GQ_LINKAGE int __tvm_ffi_{ENTRY}(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {{
   if (!gq_arguments_match(args, count, "{kinds}")) return gq_fail("{program.name} was given the wrong arguments");
 {unpacked}  int blocks = args[{len(program.parameters)}].v_int64;
 {body}

@@ -6,6 +6,11 @@
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
+// An exported library hides its launchers behind its own entry points.
+#ifndef GQ_LINKAGE
+#define GQ_LINKAGE TVM_FFI_DLL_EXPORT
+#endif
+
 static int gq_fail(const char* message) {
   TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
   return -1;

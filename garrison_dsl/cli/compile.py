@@ -1,0 +1,36 @@
+"""Exports a kernel, for any number of rows, as files that run without Garrison."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from garrison_dsl.cli import options
+from garrison_dsl.cli.output_files import check_writable, write_whole
+from garrison_dsl.cli.progress import progress
+from garrison_dsl.errors import error
+from garrison_dsl.language import load_module
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC", help="a .gq file")
+    parser.add_argument("-o", dest="output", metavar="FILE.so", required=True, help="FILE.h and FILE.json go beside it")
+    options.add_common(parser)
+    options.add_in_place(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _, request = options.chosen_request(load_module(arguments.spec), arguments)
+    if missing := [name for name in request.sizes if name not in options.parse_dims(arguments.dims)]:
+        example = ",".join(f"{name}=4096" for name in missing)
+        raise error(f"an export is made for fixed values of {', '.join(missing)}", f"give them, as in --dims {example}")
+    check_writable(arguments.output)
+    from garrison_dsl.export.files import export
+
+    progress(f"compiling {request.kernel.name} for {request.target.name}")
+    path = Path(arguments.output)
+    stem = str(path.with_suffix("") if path.suffix in (".so", ".metal", ".json") else path)
+    for suffix, data in export(request).items():
+        write_whole(stem + suffix, data)
+        print(stem + suffix)
+    return 0

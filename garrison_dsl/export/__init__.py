@@ -1,0 +1,1 @@
+"""Kernels as files that run without Garrison: a shared library with a header and a manifest, or Metal source."""

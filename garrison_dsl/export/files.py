@@ -1,0 +1,119 @@
+"""The files of an export, by their suffixes."""
+
+from __future__ import annotations
+
+import json
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from garrison_dsl.export.entry_points import SIGNATURE, entry_points, program_symbol, usages
+from garrison_dsl.export.interface import Argument, Interface, interface_of
+from garrison_dsl.ir.plan import Request
+from garrison_dsl.ir.program import Program
+from garrison_dsl.ir.text import show
+from garrison_dsl.toolchain import build
+from garrison_dsl.toolchain.launcher import ENTRY
+from garrison_dsl.toolchain.parallel import build_all
+from garrison_dsl.toolchain.tools import host_compiler, run_tool
+
+MANIFEST_VERSION = 1
+
+
+def export(request: Request) -> dict[str, bytes]:
+    interface, target = interface_of(request), request.target
+    build_all(interface.programs, target)
+    manifest = _manifest(interface)
+    if target.backend == "metal":
+        manifest["variants"] = _metal_variants(interface)
+        files = {
+            _metal_suffix(interface, each): build.source_of(each, target).text.encode() for each in interface.programs
+        }
+    else:
+        manifest.update(functions=usages(interface), packed_bytes=interface.packed_bytes, host=platform.machine())
+        files = {".so": _library(interface), ".h": _header(interface).encode()}
+    return {**files, ".json": json.dumps(manifest, indent=1).encode() + b"\n"}
+
+
+def _library(interface: Interface) -> bytes:
+    """Each program keeps the launcher that Garrison itself calls, under a name of its own."""
+    compiler, target, linked = host_compiler(), interface.plan.request.target, ["-ldl"]
+    linked += ["-fopenmp"] * (target.backend == "cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        for number, program in enumerate(interface.programs):
+            text, flags = build.host_source(program, target)
+            renamed = [f"-D__tvm_ffi_{ENTRY}={program_symbol(number)}", "-DGQ_LINKAGE="]
+            run_tool(
+                [compiler, *flags, *renamed, *build.includes(), "-c", "-xc++", "-", "-o", f"{folder}/{number}.o"], text
+            )
+        Path(folder, "entry.cpp").write_text(entry_points(interface))
+        sources = sorted(map(str, Path(folder).iterdir()))
+        run_tool(
+            [compiler, *build.HOST_FLAGS, "-O1", *build.includes(), *sources, "-o", f"{folder}/kernel.so", *linked]
+        )
+        return Path(folder, "kernel.so").read_bytes()
+
+
+def _header(interface: Interface) -> str:
+    request = interface.plan.request
+    lines = [
+        f"// The kernel '{request.kernel.name}' for {request.target.name}, in tvm-ffi's calling convention.",
+        "// Each function returns 0, or -1 after raising a tvm-ffi error. Tensors are dense and 16-byte aligned.",
+        *("#pragma once", "#include <tvm/ffi/c_api.h>", "", "#ifdef __cplusplus", 'extern "C" {', "#endif"),
+    ]
+    for name, usage in usages(interface).items():
+        lines += ["", f"// {usage}", f"int __tvm_ffi_{name}{SIGNATURE};"]
+    return "\n".join([*lines, "", "#ifdef __cplusplus", "}", "#endif", ""])
+
+
+def _manifest(interface: Interface) -> dict[str, Any]:
+    request, precision = interface.plan.request, interface.plan.precision
+
+    def described(arguments: tuple[Argument, ...]) -> list[dict[str, Any]]:
+        shapes = (None if each.shape is None else list(map(show, each.shape)) for each in arguments)
+        return [{"name": each.key, "dtype": each.dtype, "shape": shape} for each, shape in zip(arguments, shapes)]
+
+    return {
+        "version": MANIFEST_VERSION,
+        "kernel": request.kernel.name,
+        "target": request.target.name,
+        "evidence": request.target.evidence,
+        "path": interface.plan.path,
+        "static_sizes": dict(request.sizes),
+        "dynamic_sizes": list(interface.sizes),
+        "weights": described(interface.weights),
+        "inputs": described(interface.inputs),
+        "outputs": described(interface.outputs),
+        "error_bound": {"relative": precision.relative, "underflow": precision.underflow},
+    }
+
+
+def _metal_suffix(interface: Interface, program: Program) -> str:
+    return f".{interface.programs.index(program)}.metal"
+
+
+def _metal_variants(interface: Interface) -> list[dict[str, Any]]:
+    def launch(program: Program) -> dict[str, Any]:
+        source = build.source_of(program, interface.plan.request.target)
+        ordered = [next(each for each in program.parameters if each.name == name) for name in source.arguments]
+        return {
+            "file": _metal_suffix(interface, program),
+            "function": source.entry,
+            "threadgroups": show(program.blocks),
+            "threads": program.threads,
+            "derived": {key: show(value) for key, value in program.derived},
+            "buffers": [each.key for each in ordered if each.dtype == "tensor"],
+            "scalars": [{"name": each.key, "dtype": each.dtype} for each in ordered if each.dtype != "tensor"],
+        }
+
+    return [
+        {
+            "rows": show(plan.row_count),
+            "most_rows": variant.most_rows,
+            "zeroes_outputs": plan.zeroes_output,
+            "scratch": [{"name": each.key, "bytes": show(each.bytes), "zeroed": each.zeroed} for each in plan.scratch],
+            "launches": list(map(launch, plan.programs)),
+        }
+        for variant, plan in ((variant, variant.plan) for variant in interface.variants)
+    ]

@@ -1,0 +1,161 @@
+"""`garrison compile`: libraries that run without Garrison, check their arguments, and give right values."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import tvm_ffi
+import tvm_ffi.libinfo
+from support.checking import GPU, USES, device_of, kernel_on, linear, moved
+from support.command import ROOT
+
+from garrison_dsl.cli import main
+from garrison_dsl.emulation.metal import compile_shader
+from garrison_dsl.errors import Error
+from garrison_dsl.reference import Precision, compare
+from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
+from garrison_dsl.toolchain import tools
+
+FUSED = """kernel f(x: bfloat16[M, K], w: gptq_act[N, K], alpha: float32) -> y: mxfp6_e2m3[M, N] {
+  let q: fp8_row[m, k] = x[m, k]
+  y[m, n] = alpha * sum[k](q[m, k] * w[n, k]) }"""
+WITHOUT_GARRISON = """
+import runpy, sys
+sys.modules.update(tilelang=None, garrison_dsl=None)
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0])
+"""
+
+
+def exported(folder, text, target, dims="N=256,K=512"):
+    (folder / "spec.gq").write_text(text)
+    assert main(["compile", f"{folder}/spec.gq", "--target", target, "--dims", dims, "-o", f"{folder}/linear.so"]) == 0
+    return json.loads((folder / "linear.json").read_text())
+
+
+def target_of(place):
+    return "cpu" if place == "cpu" else "sm{}{}".format(*torch.cuda.get_device_capability())
+
+
+def tensors_of(values):
+    flat = {name: value for name, value in values.items() if not isinstance(value, QuantizedTensor)}
+    return flat | {
+        f"{name}.{f}": each for name in values.keys() - flat.keys() for f, each in values[name].fields.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    exported(folder, linear("mxfp4"), "cpu")
+    return folder
+
+
+@pytest.mark.parametrize("place", ["cpu", GPU])
+def test_the_python_caller_needs_neither_garrison_nor_a_compiler(place, on_cpu, tmp_path):
+    folder = on_cpu if place == "cpu" else exported(tmp_path, linear("mxfp4"), target_of(place)) and tmp_path
+    command = [sys.executable, "-c", WITHOUT_GARRISON, ROOT / "examples/call_exported.py", folder / "linear.so"]
+    assert subprocess.check_output(command, text=True) == "[1024.0]\n"
+    assert "cuda" not in subprocess.check_output(["ldd", folder / "linear.so"], text=True)
+
+
+def test_the_cpp_caller(on_cpu):
+    libraries = tvm_ffi.libinfo.find_libtvm_ffi().rpartition("/")[0]
+    headers = [f"-I{on_cpu}", f"-I{tvm_ffi.libinfo.find_include_path()}"]
+    linked = [f"{on_cpu}/linear.so", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltvm_ffi"]
+    tools.run_tool(
+        [tools.host_compiler(), *headers, f"{ROOT}/examples/call_exported.cpp", *linked, "-o", f"{on_cpu}/caller"]
+    )
+    assert tools.run_tool([f"{on_cpu}/caller"]) == "1024\n"
+
+
+@pytest.mark.parametrize(
+    ("position", "spoil", "message"),
+    [
+        (0, lambda x: x.half(), "x has the wrong dtype; call run.x: bfloat16.M, 512."),
+        (0, lambda x: x[:, :256].contiguous(), r"x must have the shape \[4, 512\]"),
+        (0, lambda x: x.T.contiguous().T, "x must be contiguous"),
+        (0, lambda x: torch.cat([x.flatten(), x[0, :1]])[1:].view_as(x), "16-byte boundary"),
+        (1, lambda _: 3, "w.q must be a tensor"),
+        (3, lambda y: y[:3], r"y must have the shape \[4, 256\]"),
+        (4, lambda each: each.int(), "workspace must be a uint8 vector"),
+    ],
+)
+def test_wrong_arguments_are_refused(on_cpu, position, spoil, message):
+    inputs = tensors_of(random_inputs(kernel_on("cpu", linear("mxfp4"))._ir, {"M": 4, "N": 256, "K": 512}))
+    arguments = [inputs["x"], inputs["w.q"], inputs["w.s"], torch.empty(4, 256).bfloat16(), torch.empty(0).byte()]
+    arguments[position] = spoil(arguments[position])
+    with pytest.raises(RuntimeError, match=message):
+        tvm_ffi.load_module(str(on_cpu / "linear.so"))["run"](*arguments)
+
+
+@pytest.mark.parametrize("place", ["cpu", GPU])
+def test_several_launches_over_dirty_memory(place, tmp_path):
+    kernel, device = kernel_on(place, USES + FUSED), device_of(place)
+    manifest = exported(tmp_path, USES + FUSED, target_of(place), "N=72,K=256")
+    library = tvm_ffi.load_module(f"{tmp_path}/linear.so")
+    for rows in (0, 3, 70, 5000 if place == "gpu" else 100):
+        inputs = moved(random_inputs(kernel._ir, {"M": rows, "N": 72, "K": 256}), place)
+        y = kernel(**inputs)
+        for field in y.fields.values():
+            field.view(torch.uint8).fill_(0xFF)
+        values = tensors_of({**inputs, "y": y})
+        sizes = library["packed_bytes"](), library["workspace_bytes"](rows)
+        packed, workspace = (torch.full((size,), 0xFF, dtype=torch.uint8, device=device) for size in sizes)
+        packed = [packed] * bool(sizes[0])
+        library["prepare"](*(values[each["name"]] for each in manifest["weights"]), *packed)
+        library["run"](*(values[each["name"]] for each in manifest["inputs"] + manifest["outputs"]), *packed, workspace)
+        assert compare(kernel._ir, bind_arguments(kernel._ir, (), inputs), y, Precision(**manifest["error_bound"])).ok
+
+
+def test_a_cuda_export_is_built_without_a_gpu(tmp_path):
+    try:
+        tools.cuda_tool("nvcc")
+    except Error:
+        pytest.skip("needs nvcc")
+    text = linear("gptq_act").removesuffix("}") + "on sm90 { block_m = 64; block_n = 128; threads = 288; stages = 4 } }"
+    manifest, library = exported(tmp_path, text, "sm90"), tvm_ffi.load_module(f"{tmp_path}/linear.so")
+    assert [each["name"] for each in manifest["weights"]] == ["w.qweight", "w.g_idx", "w.qzeros", "w.scales"]
+    assert [each["name"] for each in manifest["inputs"]] == ["x"]
+    assert library["packed_bytes"]() == manifest["packed_bytes"] == 256 + 4 * 512 + 256 * 512 // 2 + 256 * 4 * 3
+    assert library["workspace_bytes"](4096) >= 4096 * 512 * 2
+    with pytest.raises(RuntimeError, match="x must be on the same CUDA device"):
+        library["run"](torch.ones(1, 512).bfloat16(), None, None, None)
+
+
+def test_the_metal_manifest_is_enough_to_launch(tmp_path):
+    manifest, kernel = (
+        exported(tmp_path, linear("bnb4", y="float32"), "metal"),
+        kernel_on("cpu", linear("bnb4", y="float32")),
+    )
+    for rows in (2, 40):
+        inputs = random_inputs(kernel._ir, {"M": rows, "N": 256, "K": 512})
+        values = {**tensors_of(inputs), "y": torch.empty(rows, 256), "M": rows}
+        (launch,) = next(each for each in manifest["variants"] if rows <= (each["most_rows"] or rows))["launches"]
+        values["$blocks"] = eval(launch["threadgroups"], {"cdiv": lambda a, b: -(-a // b), "M": rows})
+        function = getattr(compile_shader((tmp_path / f"linear{launch['file']}").read_text()), launch["function"])
+        arguments = [
+            *(values[name] for name in launch["buffers"]),
+            [values[each["name"]] for each in launch["scalars"]],
+        ]
+        function(*arguments, threads=values["$blocks"] * launch["threads"], group_size=launch["threads"])
+        assert torch.allclose(values["y"].double(), kernel.reference(**inputs), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "dims", "message"),
+    [
+        (linear("mxfp4"), "N=8", "fixed values of K"),
+        (
+            "kernel f(a: float32[M, N], b: float32[L]) -> y: float32[M, N] { y[m, n] = a[m, n] + b[m] }",
+            "N=8,L=16",
+            "for all sizes",
+        ),
+    ],
+)
+def test_refusals(tmp_path, capsys, text, dims, message):
+    (tmp_path / "a.gq").write_text(text)
+    assert main(["compile", f"{tmp_path}/a.gq", "--target", "cpu", "--dims", dims, "-o", f"{tmp_path}/a.so"]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "a.so").exists()
