@@ -49,7 +49,7 @@ class Result:
 
 
 def measure(jobs: Sequence[Job], device: torch.device) -> list[Result]:
-    target = machine_for(device).target
+    target = machine_for(device, jobs[0].cells[0].target).target
     lowered = [plans.emitted(replace(cell, target=target)) for job in jobs for cell in job.cells]
     build_all((program for plan in lowered for program in (*plan.preparation, *plan.programs)), target)
     groups = ((job, list(cells)) for job in jobs for _, cells in itertools.groupby(job.cells, lambda cell: cell.sizes))
@@ -63,7 +63,9 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
     weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names)
     stored = sum(getattr(value, "nbytes", 0) for value in weights.values())
     copies = range(copies_needed(stored, device))
-    layers = [Kernel(ir).prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies]
+    layers = [
+        Kernel(ir, cells[0].target).prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies
+    ]
     w, held = weights.get("w"), sum(tensor.nbytes for tensor in layers[0].tensors.values())
     peers = peers_for(job.workload, w.dequantize(), stored) if job.workload and isinstance(w, QuantizedTensor) else []
     for sizes in map(_sizes, cells):
@@ -82,7 +84,7 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
 
 
 def _sizes(cell: Request) -> dict[str, int]:
-    return {**cell.expected_sizes, **cell.sizes}
+    return {**cell.expected_sizes, **dict(sorted(cell.sizes.items(), reverse=True))}
 
 
 def _error(peer: Peer, x: Any, checked: torch.Tensor) -> float:

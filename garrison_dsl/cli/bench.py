@@ -45,11 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     from garrison_dsl.bench.measure import Job, measure
     from garrison_dsl.bench.report import report
-    from garrison_dsl.runtime.machine import machine_for
 
     on_gpu = target.backend == "cuda" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    if machine_for(device).target.name != target.name:
+    if target.backend != device.type:
         raise error(f"timing {target.name} takes such a GPU, and torch sees none", "leave out --target")
     results = measure([Job(name, _cells(kernel, target, dims), each) for name, kernel, each in chosen], device)
     hardware = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"

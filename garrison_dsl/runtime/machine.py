@@ -44,12 +44,16 @@ class Machine:
         return _load(program, self.target, self.emulates)
 
 
-def machine_for(device: torch.device, emulated: Target | None = None) -> Machine:
-    if emulated is None:
-        return Machine(device, _target_of(device))
-    if device.type != "cpu":
-        raise error(f"{emulated.name} is emulated on the CPU, but the tensors are on {device}", "move them to the CPU")
-    return Machine(device, emulated)
+def machine_for(device: torch.device, wanted: Target | None = None) -> Machine:
+    """Another target than the device's own is emulated on the CPU. A GPU can run an earlier one's code."""
+    if wanted and device.type == "cpu":
+        return Machine(device, wanted)
+    own = _target_of(device)
+    if wanted is None or wanted.name == own.name:
+        return Machine(device, own)
+    if not 0 < wanted.capability < own.capability or wanted.arch.endswith("a"):
+        raise error(f"{device} cannot run {wanted.name}'s code", "move the tensors to the CPU, where it is emulated")
+    return Machine(device, replace(wanted, assembled_for=own.arch.removesuffix("a"), processors=own.processors))
 
 
 @cache

@@ -8,8 +8,10 @@ import os
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from garrison_dsl.errors import Error, error
+from garrison_dsl.hardware.instructions import Family
 from garrison_dsl.ir.plan import Scheduled
 from garrison_dsl.ir.text import show_format, show_kernel
 from garrison_dsl.ir.tiling import Tiling
@@ -104,7 +106,7 @@ def store(record: Record) -> None:
 
 def _record(key: dict[str, str], kernel: str, tiling: dict[str, int], microseconds: float) -> Record:
     numbers = {name: int(value) for name, value in tiling.items() if name != "family"}
-    family = next((each for each in ("wgmma", "mma", "tcgen05") if each == tiling["family"]), None)
+    family = next((each for each in get_args(Family) if each == tiling["family"]), None)
     texts = {name: str(value) for name, value in key.items()}
     return Record(Key(**texts), str(kernel), Tiling(**numbers, family=family), float(microseconds))
 

@@ -120,13 +120,15 @@ class TensorMemoryLoop(MainLoop):
                 for which, scales in enumerate(words):
                     row = self._tile_row(rep, Int(which))
                     with body.when(op("==", lane % 4, 0)):
-                        body.do("write_shared", self._weight_scales(turn, gemm) + row % 32 * 16 + row // 32 * 4, scales)
+                        body.do(
+                            "write_shared", self._scales_of_tile(turn, gemm) + row % 32 * 16 + row // 32 * 4, scales
+                        )
         body.do("fence_async")
 
     def _tile_row(self, rep: Expr, which: Expr) -> Expr:
         return (self.context.warp % 4 * 2 + rep) * WARP_ROWS + which * 8 + self.context.lane // 4
 
-    def _weight_scales(self, turn: Expr, gemm: int) -> Expr:
+    def _scales_of_tile(self, turn: Expr, gemm: int) -> Expr:
         return self._tile(turn, gemm) + TILE_COLUMNS * BLOB_DEPTH * self.instruction.bits // 8
 
     def _multiply(self, stage: Expr, turn: Expr, instructions: range, accumulate: Expr) -> None:
@@ -139,7 +141,7 @@ class TensorMemoryLoop(MainLoop):
         ]
         if self.instruction.scale:
             for gemm in self.gemms:
-                body.do("copy_scales", scales[gemm], self._weight_scales(turn, gemm))
+                body.do("copy_scales", scales[gemm], self._scales_of_tile(turn, gemm))
             for chunk in range(chunks):
                 body.do("copy_scales", scales[-1] + 4 * chunk, context.scales_at(stage) + chunk * SCALE_CHUNK_BYTES)
         for number in instructions:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.checking import cases, check, kernel_on, linear, moved
+from support.checking import GPU, cases, check, kernel_on, linear, moved
 
 from garrison_dsl.tensors import random_inputs
 
@@ -31,12 +31,17 @@ def test_tiling(place, name):
         assert torch.equal(first.output, second.output)
 
 
+@pytest.mark.filterwarnings("ignore:.*never run on such a GPU")
+@pytest.mark.parametrize("place", ["cpu", GPU])
 @pytest.mark.parametrize(
     ("target", "x", "w"),
     [("sm80", "bfloat16", "gptq"), ("sm86", "int8_row", "int8_group"), ("sm89", "fp8_group", "fp8_block")],
 )
-def test_targets_without_a_copy_engine(target, x, w):
+def test_targets_without_a_copy_engine(place, target, x, w):
+    """Emulated, and assembled for the GPU at hand."""
+    if place == "gpu" and "sm{}{}".format(*torch.cuda.get_device_capability()) != "sm90":
+        pytest.skip("meant for an SM90 GPU")
     kernel = kernel_on(target, linear(w, x))
-    outcome = check(kernel, random_inputs(kernel._ir, {"M": 45, "N": 136, "K": 640}), ["w"])
+    outcome = check(kernel, moved(random_inputs(kernel._ir, {"M": 45, "N": 136, "K": 640}), place), ["w"])
     assert outcome.plan.tiling.family == "mma"
     assert outcome.comparison.relative_error < 0.004
