@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 
-from garrison_dsl.ir.expr import Expr, Int, constant, op, walk
-from garrison_dsl.ir.lowered import Axis, Register, Slot
+from garrison_dsl.ir.addresses import locate
+from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute, walk
+from garrison_dsl.ir.lowered import Axis, Register, Slot, Var, Within
 from garrison_dsl.ir.plan import Elementwise, Gemm, Scheduled
 from garrison_dsl.ir.simplify import grain, simplify
 from garrison_dsl.templates.body import Body
@@ -64,42 +67,68 @@ def _panel(body: Body, tile: Tile, gemm: Gemm, first: Expr, depth: int, rows: st
         full = body.let("full", tile.rows // PANEL_ROWS)
         for height, count, start in ((PANEL_ROWS, full, Int(0)), (1, tile.rows % PANEL_ROWS, full * PANEL_ROWS)):
             with body.loop("band", count) as band:
-                _multiply(body, tile, start + band * height, height, group * PANEL_COLUMNS, depth, rows, columns, total)
+                row = start + band * height
+                sums = body.address(total, row * tiling.block_n + group * PANEL_COLUMNS)
+                panels = body.address(rows, row * tiling.block_k, "r"), body.address(columns, access="r")
+                body.do(f"multiply_rows{height}", sums, tiling.block_n, *panels, tiling.block_k, depth)
 
 
 def _decode(
     body: Body, operand: Expr, axis: Axis, value: Callable[[Expr], Expr], depth: int, panel: str, start: Expr
 ) -> None:
     """Scales are computed once for a run, and a step takes whole bytes of codes, so that the loop vectorizes."""
-    slots = [each for each in walk(operand) if isinstance(each, Slot)]
-    grains = [grain(slot, axis) for slot in slots]
+    grains = [grain(slot, axis) for slot in walk(operand) if isinstance(slot, Slot)]
     run = math.gcd(256, *(each for each in grains if each % LANES == 0))
-    together = max((8 // math.gcd(8, slot.type.bits) for slot, each in zip(slots, grains) if each % LANES), default=1)
-    if depth // run:
-        with body.loop("run", depth // run) as number, body.loop("step", run // together) as step:
-            values = [simplify(value(number * run + step * together + i)) for i in range(together)]
-            body.share(*values)
-            for i, each in enumerate(values):
-                body.assign(body.at(panel, start + number * run + step * together + i), each, "float32")
-    if tail := -(-depth // LANES) * LANES - depth // run * run:
+    if whole := depth // run * run:
+        any_step = Axis("$k", Int(whole))
+        general = value(any_step)
+        slots = (each for each in walk(general) if isinstance(each, Slot) and each.type.bits < 8)
+        arrays = {slot: _look_up(body, slot, any_step) for slot in slots if grain(slot, any_step) % LANES}
+        together = max((8 // math.gcd(8, slot.type.bits) for slot, array in arrays.items() if not array), default=1)
+        with body.loop("run", whole // run) as number, body.loop("step", run // together) as step:
+            values = {}
+            for k in (number * run + step * together + i for i in range(together)):
+                found = {slot: _entry(slot, body.at(array, k)) for slot, array in arrays.items() if array}
+                values[k] = simplify(substitute(general, {**found, any_step: k}))
+            body.share(*values.values())
+            for k, each in values.items():
+                body.assign(body.at(panel, start + k), each, "float32")
+    if tail := -(-depth // LANES) * LANES - whole:
         with body.loop("step", tail) as step:
-            body.assign(body.at(panel, start + depth // run * run + step), value(depth // run * run + step), "float32")
+            body.assign(body.at(panel, start + whole + step), value(whole + step), "float32")
 
 
-def _multiply(
-    body: Body, tile: Tile, row: Expr, height: int, offset: Expr, depth: int, rows: str, columns: str, total: str
-) -> None:
-    tiling = tile.plan.tiling
-    pairs = [(i, j) for i in range(height) for j in range(PANEL_COLUMNS)]
-    sums = {pair: body.array("lanes", LANES, "float32") for pair in pairs}
-    for lanes in sums.values():
-        body.do("clear_lanes", body.address(lanes))
-    with body.loop("k", -(-depth // LANES)) as k:
-        for (i, j), lanes in sums.items():
-            a = body.address(rows, (row + i) * tiling.block_k + k * LANES, "r")
-            body.do(
-                "multiply_lanes", body.address(lanes), a, body.address(columns, j * tiling.block_k + k * LANES, "r")
-            )
-    for (i, j), lanes in sums.items():
-        across = body.call("add_lanes", body.address(lanes, access="r"), dtype="float32")
-        body.line(f"{body.at(total, (row + i) * tiling.block_n + offset + j)} += {across}")
+def _look_up(body: Body, slot: Slot, step: Axis) -> str | None:
+    """An array of the slot's value at every step, if each eight codes lie in four bytes, for one shuffle to decode."""
+    bits, groups = slot.type.bits, constant(step.extent) // LANES
+    guards = [each for each in walk(slot) if isinstance(each, Within)]
+    if bits > 4 or any(step.name in each.indices for each in guards):
+        return None
+    group = Var("$group", groups - 1)
+    places = [locate(body.tensors[slot.tensor], _at(slot, step, group * LANES + i)) for i in range(LANES)]
+    origin = places[0].byte()
+    firsts = [simplify((place.byte() - origin) * 8 + place.shift) for place in places]
+    lasts = [simplify(place.byte(bits - 1) - origin) for place in places]
+    shifts = [each.value for each in firsts if isinstance(each, Int) and 0 <= each.value <= 32 - bits]
+    if lasts != [Int((shift + bits - 1) // 8) for shift in shifts]:
+        return None
+    dtype = "int32" if slot.integer else "float32"
+    table, values = body.array("table", 16, dtype), body.array("looked_up", groups * LANES, dtype)
+    for code in range(16):
+        body.assign(body.at(table, code), slot.type.value(code % (1 << bits)), dtype)
+    with ExitStack() as stack:
+        for guard in guards:
+            stack.enter_context(body.when(guard.holds))
+        with body.loop("lanes", groups) as number:
+            source = body.pointer(places[0].key), substitute(origin, {group: number}), (max(shifts) + bits + 7) // 8
+            arrays = body.address(values, number * LANES), body.address(table, access="r")
+            body.do("look_up_lanes", *arrays, *source, *shifts)
+    return values
+
+
+def _at(slot: Slot, step: Axis, k: Expr) -> Slot:
+    return replace(slot, subscripts=tuple(simplify(substitute(each, {step: k})) for each in slot.subscripts))
+
+
+def _entry(slot: Slot, text: str) -> Expr:
+    return Var(text, int(slot.type.largest), int(slot.type.lowest)) if slot.integer else Register(text)

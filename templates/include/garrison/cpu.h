@@ -44,15 +44,66 @@ GQ_FN void gq_tally(void* totals, int64_t slot, float x) {
   pair[1] += 1;
 }
 
-// Eight floats at a time. TileLang's own vectors stop at four lanes on this target.
+// Eight values at a time. TileLang's own vectors stop at four lanes on this target.
 typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint WordLanes __attribute__((vector_size(32), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-GQ_FN void gq_clear_lanes(float* sums) { *reinterpret_cast<Lanes*>(sums) = Lanes{}; }
-
-GQ_FN void gq_multiply_lanes(float* sums, const float* a, const float* b) {
-  *reinterpret_cast<Lanes*>(sums) += *reinterpret_cast<const Lanes*>(a) * *reinterpret_cast<const Lanes*>(b);
+// Eight codes of up to four bits, each from its own first bit of the `bytes` bytes at `byte`. Their values come from
+// a table of 16 words, which repeats if the codes are shorter.
+template <class... Firsts>
+GQ_FN void gq_look_up_lanes(void* values, const void* table, const void* tensor, int64_t byte, int bytes,
+                            Firsts... firsts) {
+  uint word = 0;
+  __builtin_memcpy(&word, static_cast<const uint8_t*>(tensor) + byte, bytes);
+  WordLanes codes = (WordLanes{} + word) >> WordLanes{uint(firsts)...} & 15;
+#ifdef __clang__
+  for (int i = 0; i < 8; ++i) (*static_cast<WordLanes*>(values))[i] = static_cast<const uint*>(table)[codes[i]];
+#else
+  const WordLanes* halves = static_cast<const WordLanes*>(table);
+  *static_cast<WordLanes*>(values) = __builtin_shuffle(halves[0], halves[1], codes);
+#endif
 }
 
-GQ_FN float gq_add_lanes(const float* sums) {
-  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+// Left to itself, g++ on x86 loads an operand again for each product, and spills sums to make room.
+GQ_FN void gq_load_once(Lanes& lanes, const float* from) {
+  lanes = *reinterpret_cast<const Lanes*>(from);
+#ifdef __AVX__
+  asm("" : "+x"(lanes));
+#endif
 }
+
+// Adds the dot products of `Height` rows with four columns to `totals`. Rows and columns lie `pitch` apart.
+// It needs every vector register, so it is kept out of its caller.
+template <int Height>
+static __attribute__((noinline)) void gq_multiply_band(float* totals, int width, const float* rows,
+                                                       const float* columns, int pitch, int depth) {
+  Lanes sums[Height][4] = {};
+  for (int k = 0; k < depth; k += 8) {
+    Lanes row[Height], column;
+#pragma GCC unroll 4
+    for (int i = 0; i < Height; ++i) gq_load_once(row[i], rows + i * pitch + k);
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      gq_load_once(column, columns + j * pitch + k);
+#pragma GCC unroll 4
+      for (int i = 0; i < Height; ++i) sums[i][j] += row[i] * column;
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Height; ++i) {
+    Quad q[4];
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      Lanes s = sums[i][j];
+      q[j] = Quad{s[0], s[1], s[2], s[3]} + Quad{s[4], s[5], s[6], s[7]};
+    }
+    Quad left = Quad{q[0][0], q[0][1], q[1][0], q[1][1]} + Quad{q[0][2], q[0][3], q[1][2], q[1][3]};
+    Quad right = Quad{q[2][0], q[2][1], q[3][0], q[3][1]} + Quad{q[2][2], q[2][3], q[3][2], q[3][3]};
+    Quad dots = Quad{left[0], left[2], right[0], right[2]} + Quad{left[1], left[3], right[1], right[3]};
+    *reinterpret_cast<Quad*>(totals + i * width) += dots;
+  }
+}
+
+template <class... Args> GQ_FN void gq_multiply_rows1(Args... args) { gq_multiply_band<1>(args...); }
+template <class... Args> GQ_FN void gq_multiply_rows3(Args... args) { gq_multiply_band<3>(args...); }
