@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.checking import linear
+from support.checking import THOROUGH, linear
 
 import garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
@@ -38,8 +38,8 @@ def test_processes_race_then_load_without_tilelang_then_mend_damage(tmp_path, py
         command = [sys.executable, "-c", CALL, linear("mxfp4")]
         return subprocess.run(command, capture_output=True, text=True, check=True, cwd=pytestconfig.rootpath).stdout
 
-    with ThreadPoolExecutor() as pool:
-        assert all(output.startswith("[64.0]") for output in pool.map(call, range(2)))
+    with ThreadPoolExecutor(8) as pool:
+        assert all(output.startswith("[64.0]") for output in pool.map(call, range(8 if THOROUGH else 2)))
     assert call() == "[64.0] False\n"
     for entry in (tmp_path / "cache").rglob("*.so"):
         entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
