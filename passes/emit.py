@@ -18,7 +18,7 @@ from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.in_place import block_count
 from garrison_dsl.templates.packer import write_packer
 from garrison_dsl.templates.tuned import kernel
-from garrison_dsl.templates.tuned.reduction import PARTIALS, SLOTS_PER_BLOCK
+from garrison_dsl.templates.tuned.reduction import PARTIALS, slot_bytes
 from garrison_dsl.templates.tuned.rows import SORTED_ROWS
 from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
 from garrison_dsl.templates.tuned.work import SPLIT_K
@@ -123,9 +123,7 @@ class _Emitter:
         return block_count(plan)
 
     def _tuned_scratch(self, tuned: Tuned) -> None:
-        tiling = self.plan.tiling
-        tile_bytes = len(self.plan.gemms) * tiling.block_m * tiling.block_n * 4
-        shares_tiles = op(">", Size(SPLIT_K), Int(1))
-        self.scratch.append(Scratch(PARTIALS, shares_tiles * Size(BLOCKS) * SLOTS_PER_BLOCK * tile_bytes))
+        shares_tiles, slot = op(">", Size(SPLIT_K), Int(1)), slot_bytes(len(self.plan.gemms), self.plan.tiling)
+        self.scratch.append(Scratch(PARTIALS, shares_tiles * Size(BLOCKS) * slot))
         if tuned.matrices.kind == "routed":
             self.scratch.append(Scratch(SORTED_ROWS, self.plan.row_count * 4))

@@ -14,7 +14,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _STATEMENT_OR_STRING = re.compile(rf"{_STRING}|\b(?P<asm>asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(")
 _PUNCTUATION = re.compile(rf"{_STRING}|[()\[\]{{}},:?]")
 _CONSTRAINED_TYPES = {"h": "b16", "r": "b32", "f": "b32", "l": "b64", "d": "b64"}
-_DECLARATION = re.compile(r"\.reg\s*\.(?:pred|[busf](16|32|64))\s+([\w\s,]+)")
+_DECLARATION = re.compile(r"\.reg\s*\.(?:pred|[busf](16|32|64|128))\s+([\w\s,]+)")
 _INSTRUCTION = re.compile(r"(?:@(!?\w+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 
 

@@ -13,7 +13,6 @@ from garrison_dsl.ir.program import Program, Scratch
 from garrison_dsl.ir.types import BFLOAT16, ElementType, IntType
 from garrison_dsl.passes.emit import GROUPS
 from garrison_dsl.templates.packer import FAULTS
-from garrison_dsl.templates.tuned.reduction import COUNTERS, SLOTS_PER_BLOCK
 from garrison_dsl.templates.tuned.work import SPLIT_K
 from garrison_dsl.templates.writer import BLOCKS
 
@@ -132,11 +131,8 @@ class _Writer:
         return {Size(BLOCKS): blocks, Size(SPLIT_K): Int(tiling.split_k)}
 
     def _workspace(self, variant: Variant) -> tuple[list[tuple[Scratch, Expr]], Expr]:
-        """The caller's memory may hold anything, so the counters are cleared on each call."""
-        known, shares_tiles = self._launch_sizes(variant), variant.plan.tiling.split_k > 1
-        counters = [Scratch(COUNTERS, Size(BLOCKS) * SLOTS_PER_BLOCK * 4 * shares_tiles, shares_tiles)] * bool(known)
-        starts, end = [], Int(0)
-        for scratch in (*counters, *variant.plan.scratch):
+        known, starts, end = self._launch_sizes(variant), [], Int(0)
+        for scratch in variant.plan.scratch:
             size = substitute(scratch.bytes, known)
             starts.append((Scratch(scratch.key, size, scratch.zeroed), end))
             end = end + op("cdiv", size, ALIGNMENT) * ALIGNMENT

@@ -14,9 +14,7 @@ from garrison_dsl.ir.lowered import INT32_MAX, field_key
 from garrison_dsl.ir.plan import Emitted
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.storage import Storage
-from garrison_dsl.runtime.counters import counters_for
 from garrison_dsl.runtime.machine import Machine
-from garrison_dsl.templates.tuned.reduction import COUNTERS
 from garrison_dsl.templates.tuned.work import SPLIT_K
 from garrison_dsl.templates.writer import BLOCKS
 from garrison_dsl.tensors import Format, QuantizedTensor, torch_dtype
@@ -87,14 +85,13 @@ class Call:
         empty = 0 in self._shape
         self._steps = [] if empty else [Step(machine, program, known) for program in plan.programs]
         self._zeroes_output = plan.zeroes_output or empty
-        self._unused: Values = {COUNTERS: torch.empty(0, device=self.device)}
+        self._unused: Values = {}
         self._scratch = []
         for scratch in () if empty else plan.scratch:
             if words := -(-constant(scratch.bytes, known) // 4):
                 self._scratch.append((scratch.key, words, torch.zeros if scratch.zeroed else torch.empty))
             else:
-                self._unused[scratch.key] = self._unused[COUNTERS]
-        self._counters = counters_for(self.device) if plan.tuned and tiling.split_k > 1 else None
+                self._unused[scratch.key] = torch.empty(0, device=self.device)
 
     def __call__(self, values: Values) -> torch.Tensor | QuantizedTensor:
         device, fields = self.device, {}
@@ -106,8 +103,6 @@ class Call:
             values[key] = fields[name] = tensor
         for key, words, allocate in self._scratch:
             values[key] = allocate(words, dtype=torch.int32, device=device)
-        if self._counters:
-            values[COUNTERS] = self._counters.current()
         for step in self._steps:
             step(values)
         return fields[""] if "" in fields else QuantizedTensor(self._format, fields, self._shape)

@@ -16,7 +16,6 @@ from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERF
 from garrison_dsl.ir.plan import ORDER, Packed, Request
 from garrison_dsl.passes import emit
 from garrison_dsl.runtime import plans
-from garrison_dsl.runtime.counters import counters_for
 from garrison_dsl.runtime.launch import Step, Values
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.templates.packer import FAULTS
@@ -61,7 +60,6 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
             _warn(request, f"takes the slow general kernel: {plan.rejections[0].why}")
         return Packs(request)
     device, made = machine.device, {}
-    counters_for(device)
     if reader := emit.group_reader(plan):
         groups = torch.empty(constant(plan.column_operands[0].along.extent), dtype=torch.int32, device=device)
         Step(machine, reader, request.sizes)({**values, emit.GROUPS: groups})

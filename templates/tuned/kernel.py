@@ -17,12 +17,13 @@ from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
 from garrison_dsl.templates.tuned.multiply import MainLoop
 from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
-from garrison_dsl.templates.tuned.reduction import write_reduction
+from garrison_dsl.templates.tuned.reduction import Reduction
 from garrison_dsl.templates.tuned.rows import RowMap
 from garrison_dsl.templates.tuned.shared import SharedMemory
 from garrison_dsl.templates.tuned.work import Work
 
 PRODUCER_REGISTERS = 40
+_BOOKKEEPING_REGISTERS = 40
 
 
 def launch_registers(target: Target, tiling: Tiling) -> int:
@@ -79,9 +80,10 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
             body.do("claim_registers", registers)
         context = replace(context, warp=Var(str(warp), consumer_warps - 1))
         loop = (tensor_memory.TensorMemoryLoop if uses_tensor_memory else MainLoop)(context)
+        reduction = Reduction(context, loop.totals, registers - context.accumulators - _BOOKKEEPING_REGISTERS)
         with work.pieces() as piece:
             loop.write(piece)
-            with body.when(write_reduction(context, work, piece, loop.totals)):
+            with body.when(reduction.write(work, piece)):
                 epilogue = Epilogue(context, row_map, piece, loop.totals)
                 if encoding:
                     epilogue.encode(encoding)

@@ -1,63 +1,113 @@
-"""Adding up a tile that several blocks share. The last to finish adds all pieces, in float32 and in the order of K."""
+"""Adding up a tile that several blocks share, in float32 and in a fixed order.
+
+The block that has the tile's last steps owns it. Each of the others writes its sums to its own slot of scratch memory,
+and tags them. The owner waits for the tags, adds the sums and wipes the tags, so the memory never needs clearing. It
+waits only for blocks of lower numbers, which start no later than it does and which send before they wait.
+"""
 
 from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, op
-from garrison_dsl.ir.lowered import Pointer, Var
+from garrison_dsl.ir.lowered import Var
+from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.work import Piece, Work
 
-PARTIALS, COUNTERS = "$partials", "$counters"
-SLOTS_PER_BLOCK = 2  # a block's share holds at most the end of one tile and the start of another
+PARTIALS = "$partials"
+_PACKET_BYTES, _WARP_TAGS = 16, 32
 
 
-def write_reduction(context: Context, work: Work, piece: Piece, totals: str) -> Expr:
-    """Whether this block now holds the tile's whole sums."""
-    body, consumers, quads = context.body, context.tiling.consumers, context.accumulators // 4
-    complete = body.variable("complete", 1)
-    with body.when(op("<", piece.steps, context.steps)):
-        start = body.let("tile_start", (piece.tile - work.whole) * context.steps)
-        first = Var(body.variable("first_owner", work.owner_of(start)), 1 << 16)
-        count = Var(body.variable("owners", work.owner_of(start + context.steps - 1) - first + 1), 1 << 16, 2)
-        begun_earlier = Var(body.variable("begun_earlier", op("<", work.start_of(first), start)), 1)
+def tags_every_packet(sums: int, tiling: Tiling) -> bool:
+    """That doubles the traffic but saves a trip to L2, which suits a small tile. Otherwise a warp has one tag."""
+    return sums * tiling.block_m * tiling.block_n <= 4096
 
-        def slot(number: Expr | int) -> Expr:
-            return (first + number) * SLOTS_PER_BLOCK + op("where", op("==", number, 0), begun_earlier, 0)
 
-        def index(number: Expr | int, quad: Expr) -> Expr:
-            return body.let("index", slot(number) * quads * consumers + context.thread) + quad * consumers
+def slot_bytes(sums: int, tiling: Tiling) -> int:
+    tile = sums * tiling.block_m * tiling.block_n * 4
+    return 2 * tile if tags_every_packet(sums, tiling) else tile + _WARP_TAGS * _PACKET_BYTES
 
-        counter = (body.pointer(COUNTERS, written=True), slot(0), count, consumers)
-        # A block that reaches the start of a tile late in its share usually finds the rest of the tile done.
-        own = body.let("own", work.block - first, 1 << 16)
-        kept = body.variable("kept", 0)
-        with body.when(op("==", own, 0) * begun_earlier):
-            body.line(f"{kept} = {body.call('others_arrived', *counter, dtype='int32')}")
-        with body.block(f"if {kept} == 0"):
-            with body.loop("quad", quads, "unroll") as quad:
-                body.do(
-                    "write_partial",
-                    body.pointer(PARTIALS, written=True),
-                    index(own, quad),
-                    body.address(totals, quad * 4, "r"),
-                )
-            body.line(f"{complete} = {body.call('arrive_last', *counter, dtype='int32')}")
-            body.clear(totals, context.accumulators)
-        with body.block(f"if {complete} != 0"):
-            # Small tiles wait on latency, so several pieces are read at once.
-            together, skipped = max(1, 8 // quads), body.let("skipped", kept, 1)
-            batch = min(quads, 8)
-            with (
-                body.loop("round", op("cdiv", count - skipped, together)) as round_,
-                body.loop("part", quads // batch, "unroll") as part,
-            ):
-                loaded = body.array("loaded", together * batch * 4, "float32")
-                with body.loop("each", together, "unroll") as each, body.loop("quad", batch, "unroll") as quad:
-                    number = op("min", skipped + round_ * together + each, count - 1)
-                    to = body.address(loaded, (each * batch + quad) * 4, "w")
-                    body.do("read_partial", to, Pointer(PARTIALS), index(number, part * batch + quad))
-                with body.loop("each", together, "unroll") as each:
-                    wanted = op("<", skipped + round_ * together + each, count) if together > 1 else op("==", 0, 0)
-                    with body.when(wanted), body.loop("j", batch * 4, "unroll") as j:
-                        body.line(f"{body.at(totals, part * batch * 4 + j)} += {body.at(loaded, each * batch * 4 + j)}")
-    return Var(complete, 1)
+
+class Reduction:
+    def __init__(self, context: Context, totals: str, spare_registers: int) -> None:
+        self.context, self.body, self.totals = context, context.body, totals
+        self.tagged = tags_every_packet(len(context.plan.gemms), context.tiling)
+        self.width = 2 if self.tagged else 4  # sums in a packet
+        self.packets = context.accumulators // self.width  # of one thread
+        self.in_flight = 16 if spare_registers >= 64 else 8 if spare_registers >= 32 or not self.tagged else 4
+
+    def write(self, work: Work, piece: Piece) -> Expr:
+        """Whether this block now holds the tile's whole sums."""
+        body, steps = self.body, self.context.steps
+        owns = body.let("owns", op("==", piece.first_step + piece.steps, steps))
+        with body.when(op("==", owns, 0)):
+            self._send(work.block)
+        with body.when(owns * op(">", piece.first_step, 0)):
+            first = Var(body.variable("first_sender", work.owner_of((piece.tile - work.whole) * steps)), 1 << 16)
+            self._gather(first, body.let("senders", work.block - first, 1 << 16, 1))
+            body.do("sync_warp")
+        return owns
+
+    def _send(self, block: Expr) -> None:
+        body, start = self.body, self._start(block)
+        with body.loop("packet", self.packets, "unroll") as packet:
+            sums = body.address(self.totals, packet * self.width, "r")
+            body.do("send_tagged" if self.tagged else "write_partial", self._memory, self._index(start, packet), sums)
+        if not self.tagged:
+            body.do("tag_warp", self._memory, self._warp_tag(block))
+
+    def _gather(self, first: Expr, count: Expr) -> None:
+        """Small tiles wait on latency, so several senders' packets are read at once."""
+        body, batch = self.body, min(self.packets, self.in_flight)
+        together = self.in_flight // batch if self.tagged else 1
+        with body.loop("round", op("cdiv", count, together)) as round_:
+            if not self.tagged:
+                body.do("await_warp", self._memory, self._warp_tag(first + round_))
+            starts = [self._start(first + op("min", round_ * together + each, count - 1)) for each in range(together)]
+            with body.loop("part", self.packets // batch, "unroll") as part:
+                loaded = self._read(starts, part * batch, batch)
+                for each, start in enumerate(starts):
+                    wanted = op("<", round_ * together + each, count) if each else op("==", 0, 0)
+                    with body.when(wanted), body.loop("packet", batch, "unroll") as packet:
+                        for j in range(self.width):
+                            total = body.at(self.totals, (part * batch + packet) * self.width + j)
+                            body.line(f"{total} += {body.at(loaded, (packet + each * batch) * self.width + j)}")
+                        if self.tagged:
+                            body.do("wipe_tag", self._memory, self._index(start, part * batch + packet))
+
+    def _read(self, starts: list[Expr], first: Expr, count: int) -> str:
+        body = self.body
+        loaded = body.array("loaded", len(starts) * count * self.width, "float32")
+
+        def place(each: int, packet: Expr) -> tuple[str, str, Expr]:
+            to = body.address(loaded, (packet + each * count) * self.width, "w")
+            return to, self._memory, self._index(starts[each], first + packet)
+
+        if not self.tagged:
+            with body.loop("packet", count, "unroll") as packet:
+                body.do("read_partial", *place(0, packet))
+            return loaded
+        missing = body.variable("missing", 1)
+        with body.block(f"while {missing} != 0"):
+            body.assign(missing, 0)
+            for each in range(len(starts)):
+                with body.loop("packet", count, "unroll") as packet:
+                    body.line(f"{missing} |= {body.call('lacks_tag', *place(each, packet), dtype='int32')}")
+        return loaded
+
+    @property
+    def _memory(self) -> str:
+        return self.body.pointer(PARTIALS, written=True)
+
+    def _slot(self, block: Expr) -> Expr:
+        return block * (slot_bytes(len(self.context.plan.gemms), self.context.tiling) // _PACKET_BYTES)
+
+    def _start(self, block: Expr) -> Expr:
+        return self.body.let("index", self._slot(block) + self.context.thread)
+
+    def _index(self, start: Expr, packet: Expr) -> Expr:
+        return start + packet * self.context.tiling.consumers
+
+    def _warp_tag(self, block: Expr) -> Expr:
+        return self.body.let(
+            "tag", self._slot(block) + self.packets * self.context.tiling.consumers + self.context.warp
+        )

@@ -15,6 +15,7 @@ from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
 
 SORTED_ROWS = "$sorted_rows"
+_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,11 @@ class RowMap:
         """List, in their own order, the rows of each matrix that this block's tiles belong to."""
         body, context = self.body, self.context
         warps = context.tiling.threads // 32
-        trips = self._on_host("$sort_trips", op("cdiv", self.plan.row_count, context.tiling.threads))
         own_total = self._entry("warp_total", context.warp)
 
         @contextmanager
         def each_row(group: Expr) -> Generator[tuple[Expr, Expr]]:
-            with body.loop("trip", trips, "serial") as trip:
-                row = body.let("row", (context.warp * trips + trip) * 32 + context.lane)
-                found = self._group_of(body.let("read_row", op("min", row, self.total - 1)))
+            with self._routed_rows() as (row, found):
                 yield row, body.let("belongs", op("<", row, self.total) * op("==", found, group))
 
         tile = body.variable("next_tile", first_tile)
@@ -139,6 +137,22 @@ class RowMap:
             with self.body.when(op("<", item, count)):
                 yield item
 
+    @contextmanager
+    def _routed_rows(self) -> Generator[tuple[Expr, Expr]]:
+        """Each row with its group; a warp takes a run of them, in order. Reads are batched, to hide their latency."""
+        body, context = self.body, self.context
+        trips = self._on_host("$sort_trips", op("cdiv", self.plan.row_count, context.tiling.threads * _BATCH))
+        with body.loop("trip", trips) as trip:
+            first = body.let("first_row", (context.warp * trips + trip) * _BATCH * 32)
+            with body.when(op("<", first, self.total)):
+                groups = body.array("groups", _BATCH, "int32")
+                with body.loop("each", _BATCH, "unroll") as each:
+                    row = body.let("read_row", op("min", first + each * 32 + context.lane, self.total - 1))
+                    body.assign(body.at(groups, each), self._group_of(row))
+                with body.loop("each", _BATCH, "unroll") as each:
+                    group = body.let("group", body.at(groups, each), self.matrices.count)
+                    yield body.let("row", first + each * 32 + context.lane), group
+
     def _build_table(self) -> None:
         body, context, groups = self.body, self.context, self.matrices.groups
         body.comment("Count the rows of each matrix, then add up where each one's rows and tiles start.")
@@ -152,8 +166,8 @@ class RowMap:
             body.do("write_shared", self._entry("count", group), count)
         body.do("sync_block")
         if not ragged:
-            with self._spread("row", self.total) as row:
-                body.do("count_in_shared", self._entry("count", self._group_of(row)))
+            with self._routed_rows() as (row, group), body.when(op("<", row, self.total)):
+                body.do("count_in_shared", self._entry("count", group))
             body.do("sync_block")
         with body.when(op("==", context.warp, 0)):
             carries = {name: body.variable(f"{name}_so_far", 0) for name in ("first_tile", "start")[: 2 - ragged]}

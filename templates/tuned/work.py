@@ -5,6 +5,8 @@ and cut into equal shares, so split K and stream-K are the same thing here:
 
     tiles   | 0 | 1 | 2 |     3     |     4     |
     blocks  | 0 | 1 | 2 |   0   |   1   |   2   |      block 1 ends tile 3 and starts tile 4
+
+A block goes through its share from the last tile to the first, so that it sends its sums before it waits for any.
 """
 
 from __future__ import annotations
@@ -75,19 +77,16 @@ class Work:
     @contextmanager
     def pieces(self) -> Generator[Piece]:
         body, steps = self.body, self.context.steps
-        next_tile, cursor = body.variable("next_tile", self.block), body.variable("cursor", self.begin)
-        with body.block(f"while T.Or({next_tile} < {body.text(self.whole)}, {cursor} < {body.text(self.end)})"):
-            turn, step = body.let("turn", next_tile), body.let("step", cursor)
+        next_tile, cursor = body.variable("next_tile", self.block), body.variable("cursor", self.end)
+        with body.block(f"while T.Or({next_tile} < {body.text(self.whole)}, {cursor} > {body.text(self.begin)})"):
+            turn, stop = body.let("turn", next_tile), body.let("stop", cursor)
+            step = Var(body.variable("step", op("max", self.begin, op("max", stop - 1, 0) // steps * steps)))
             is_whole = body.let("is_whole", op("<", turn, self.whole))
             tile = Var(body.variable("tile", op("where", is_whole, turn, self.whole + step // steps)))
             first = Var(body.variable("first_step", op("where", is_whole, 0, step % steps)), steps - 1)
-            count = Var(
-                body.variable("steps", op("where", is_whole, steps, op("min", steps - first, self.end - step))),
-                steps,
-                1,
-            )
+            count = Var(body.variable("steps", op("where", is_whole, steps, stop - step)), steps, 1)
             body.assign(next_tile, op("where", is_whole, turn + self.blocks, turn))
-            body.assign(cursor, op("where", is_whole, step, step + count))
+            body.assign(cursor, op("where", is_whole, stop, step))
             row_tile, column_tile = self._place(tile)
             yield Piece(tile, column_tile, self.row_map.tile(row_tile), first, count)
             # Otherwise ptxas takes the loop for divergent, and keeps addresses out of its uniform registers.

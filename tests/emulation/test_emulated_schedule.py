@@ -2,6 +2,8 @@ import pytest
 import torch
 from emulation.cuda_kernels import kernel
 
+import garrison_dsl as gq
+
 
 def run(body, size, *, threads=64, blocks=1, shared_bytes=1024):
     """The result in both orders."""
@@ -55,15 +57,20 @@ def test_waiting_for_one_bulk_copy_lands_no_other():
     assert run(body, 4, threads=1) == [[-1, 23, 15, 23]] * 2
 
 
-def test_the_last_block_gathers_partial_sums():
+def test_the_last_block_gathers_tagged_sums_and_wipes_the_tags():
     body = """
-      if (warp == 2) return;
-      float mine[4] = {float(blockIdx.x + 1)}, total = 0;
-      if (thread == 0) gq_write_partial(out, 1 + blockIdx.x, mine);
-      if (!gq_arrive_last(out, 0, 3, 64) || thread != 63) return;
-      for (int block = 0; block < 3; ++block) gq_read_partial(mine, out, 1 + block), total += mine[0];
-      out[1] = total, out[2] = blockIdx.x;"""
-    assert [result[:3] for result in run(body, 16, threads=96, blocks=3)] == [[0, 6, 2], [0, 6, 0]]
+      float sums[2] = {float(blockIdx.x + 1), 10}, total = 0;
+      if (blockIdx.x < 2) return gq_send_tagged(out, 1 + blockIdx.x, sums);
+      for (int block = 0; block < 2; ++block) {
+        while (gq_lacks_tag(sums, out, 1 + block)) {}
+        total += sums[0] * sums[1], gq_wipe_tag(out, 1 + block);
+      }
+      out[0] = total;"""
+    launch, out = kernel("int* out", body, threads=1), torch.zeros(12, dtype=torch.int32)
+    launch(out, 3)
+    assert out.tolist() == [30] + [0] * 11
+    with pytest.raises(gq.Error, match="spinning on 'out'"):
+        launch(out, 3, reverse=True)
 
 
 def test_atomics_and_scalars():

@@ -10,6 +10,7 @@ namespace ptx {
 using b16 = uint16_t;
 using b32 = uint32_t;
 using b64 = uint64_t;
+using b128 = unsigned __int128;
 using Vector = std::initializer_list<b32*>;
 
 enum class Type { f16, bf16, e4m3, e5m2, e2m3, e3m2, e2m1, s8, ue4m3, ue8m0 };
@@ -54,6 +55,8 @@ void fma_pair(Type type, b32& d, b32 a, b32 b, b32 c);
 inline void mov(b32& d, b32 a) { d = a; }
 inline void mov(b32& d, b16* const (&halves)[2]) { d = *halves[0] | b32(*halves[1]) << 16; }
 inline void mov(b16* const (&halves)[2], b32 a) { *halves[0] = b16(a), *halves[1] = b16(a >> 16); }
+inline void mov(b128& d, b64* const (&halves)[2]) { d = *halves[0] | b128(*halves[1]) << 64; }
+inline void mov(b64* const (&halves)[2], b128 a) { *halves[0] = b64(a), *halves[1] = b64(a >> 64); }
 inline void setp(bool when_equal, bool& p, b32 a, b32 b) { p = (a == b) == when_equal; }
 inline void elect(b64&, bool& p, b32) { p = thread_index() % 32 == 0; }
 inline void selp(b32& d, b32 a, b32 b, bool p) { d = p ? a : b; }
@@ -71,7 +74,8 @@ void st_shared(int bytes, b32 address, b32 a);
 void ld_shared_vector(int count, Vector d, b32 address);
 void st_shared_vector(int count, b32 address, Vector a);
 void ld_global(b32& d, b64 address);
-void ld_global_polling(b32& d, b64 address);
+void ld_global_polling(b128& d, b64 address);
+void st_global_packet(b64 address, b128 a);
 void st_global(b64 address, b32 a);
 void ld_global_vector(int count, Vector d, b64 address);
 void st_global_vector(int count, b64 address, Vector a);

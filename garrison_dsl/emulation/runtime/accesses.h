@@ -122,11 +122,13 @@ void st_global_vector(int count, b64 address, Vector a) { store(global(address, 
 void ld_global(b32& d, b64 address) { ld_global_vector(1, {&d}, address); }
 void st_global(b64 address, b32 a) { st_global_vector(1, address, {&a}); }
 
-void ld_global_polling(b32& d, b64 address) {
+void st_global_packet(b64 address, b128 a) { *static_cast<b128*>(global(address, 16, 16)) = a; }
+
+void ld_global_polling(b128& d, b64 address) {
   if (++polls[fibers::current] > most_polls)
-    fail("deadlock: spinning on '%s', though blocks need not run at the same time", nearest_tensor(address).name);
+    fail("deadlock: spinning on '%s', which no earlier block has written", nearest_tensor(address).name);
   fibers::yield();
-  ld_global(d, address);
+  d = *static_cast<b128*>(global(address, 16, 16));
 }
 
 static b32 apply(Update update, void* place, b32 b) {

@@ -93,35 +93,7 @@ GQ_FN void gq_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 // Consumers meet at barrier 1, so that producers can run ahead.
 GQ_FN void gq_sync_consumers(int threads) { asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory"); }
 
-GQ_FN int gq_any_consumer(int holds, int threads) {
-  int any;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(holds), "r"(threads) : "memory");
-  return any;
-}
-
-// True in the last of `pieces` blocks to finish a tile, which also leaves the counter at zero.
-GQ_FN int gq_arrive_last(void* counters, int index, int pieces, int threads) {
-  gq_sync_consumers(threads);
-  int before = -1;
-  if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before) : "l"(static_cast<uint*>(counters) + index), "r"(pieces - 1) : "memory");
-  return gq_any_consumer(before == pieces - 1, threads);
-}
-
-// True if every other block has already finished the tile; then the counter goes back to zero.
-GQ_FN int gq_others_arrived(void* counters, int index, int pieces, int threads) {
-  int arrived = -1;
-  if (threadIdx.x == 0) {
-    uint* counter = static_cast<uint*>(counters) + index;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-    if (arrived == pieces - 1) *counter = 0;
-  }
-  return gq_any_consumer(arrived == pieces - 1, threads);
-}
-
-// Partial sums pass between blocks through L2, four at a time.
+// Partial sums pass between blocks through L2, in packets of 16 bytes: four sums, or two and a tag.
 GQ_FN void gq_write_partial(void* partials, int index, const float* from) {
   asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
                :: "l"(static_cast<float*>(partials) + 4 * index), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
@@ -132,6 +104,47 @@ GQ_FN void gq_read_partial(float* to, const void* partials, int index) {
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(static_cast<const float*>(partials) + 4 * index)
                : "memory");
+}
+
+// In floats of 16, 32 or 64 bits, every part of the tag is a NaN, so no finite data left in the memory matches it.
+constexpr uint64_t gq_tag = 0x7ffd7fb5fff9ffa7;
+
+GQ_FN void gq_write_packet(void* partials, int index, uint64_t sums, uint64_t tag) {
+  asm volatile("{.reg .b128 p; mov.b128 p, {%1, %2}; st.relaxed.gpu.global.b128 [%0], p;}"
+               :: "l"(static_cast<float*>(partials) + 4 * index), "l"(sums), "l"(tag) : "memory");
+}
+
+GQ_FN void gq_send_tagged(void* partials, int index, const float* from) {
+  gq_write_packet(partials, index, uint64_t(gq_as_bits(from[1])) << 32 | gq_as_bits(from[0]), gq_tag);
+}
+
+GQ_FN void gq_wipe_tag(void* partials, int index) { gq_write_packet(partials, index, 0, 0); }
+
+// The packet is read as one value, so its sums are those that were sent with its tag.
+GQ_FN int gq_lacks_tag(float* to, const void* partials, int index) {
+  uint64_t sums, tag;
+  asm volatile("{.reg .b128 p; ld.relaxed.gpu.global.b128 p, [%2]; mov.b128 {%0, %1}, p;}"
+               : "=l"(sums), "=l"(tag) : "l"(static_cast<const float*>(partials) + 4 * index) : "memory");
+  to[0] = gq_as_float(uint(sums)), to[1] = gq_as_float(uint(sums >> 32));
+  return tag != gq_tag;
+}
+
+// Says that all of this warp's packets are written.
+GQ_FN void gq_tag_warp(void* partials, int index) {
+  gq_sync_warp();
+  if (threadIdx.x % 32) return;
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  gq_write_packet(partials, index, 0, gq_tag);
+}
+
+GQ_FN void gq_await_warp(void* partials, int index) {
+  uint64_t tag;
+  do {
+    asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
+                 : "=l"(tag) : "l"(static_cast<const float*>(partials) + 4 * index) : "memory");
+  } while (tag != gq_tag);
+  gq_sync_warp();
+  if (threadIdx.x % 32 == 0) gq_wipe_tag(partials, index);
 }
 
 // Reads what this kernel wrote earlier, so it must not go through the read-only cache.
