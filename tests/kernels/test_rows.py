@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.checking import GPU, USES, cases, check, check_random, device_of, kernel_on, moved
+from support.checking import GPU, USES, cases, check, check_random, device_of, kernel_on, moved, new_memory_full_of_nan
 
 from garrison_dsl.tensors import random_inputs
 
@@ -32,6 +32,14 @@ SIZES = {"T": 45, "J": 3, "M": 90, "E": 5, "N": 136, "K": 256}
 PLACES = ["cpu", "sm90", GPU]
 
 
+def checked_over_dirty_memory(kernel, inputs):
+    wanted = check(kernel, inputs, ["w"]).output
+    with new_memory_full_of_nan():
+        y = kernel.prepare(w=inputs.pop("w"))(**inputs)
+    assert torch.equal(y, wanted)
+    return y
+
+
 @pytest.mark.parametrize(
     ("place", "name"), cases(list(KERNELS), ["batched", "ragged and gathered", "ragged fp8", "routed"])
 )
@@ -52,7 +60,7 @@ def test_unprepared_experts(place, name):
 def test_empty_experts_and_rows_outside_every_group(place, offsets):
     kernel = kernel_on(place, USES + GROUPED)
     inputs = {**random_inputs(kernel._ir, {**SIZES, "M": 5}), "offsets": torch.tensor(offsets, dtype=torch.int32)}
-    y = check(kernel, moved(inputs, place), ["w"]).output
+    y = checked_over_dirty_memory(kernel, moved(inputs, place))
     assert not y[: max(offsets[0], 0)].any() and not y[offsets[-1] :].any()
 
 
@@ -69,7 +77,7 @@ def test_an_id_out_of_range_gives_exactly_zero(place):
     kernel = kernel_on(place, USES + ROUTED)
     ids = torch.tensor([[1, -1], [-1, -1], [5, 4]], dtype=torch.int32)
     inputs = {**random_inputs(kernel._ir, {**SIZES, "T": 3, "J": 2}), "ids": ids}
-    y = check(kernel, moved(inputs, place), ["w"]).output
+    y = checked_over_dirty_memory(kernel, moved(inputs, place))
     assert y.any(-1).tolist() == [[True, False], [False, False], [False, True]]
 
 

@@ -3,12 +3,12 @@
 The kinds that are held elsewhere:
 
 - strided rows, streams, graphs and their scratch memory: test_calls.py
+- empty experts and unrouted slots: ../kernels/test_rows.py
 - overflow before scaling, extreme scales: test_rare_values.py
 - races, damage and keys in the cache: test_cache.py and test_tuning.py
 - torch.compile, autocast and state_dict: ../nn/test_nn_linear.py
 """
 
-import contextlib
 import hashlib
 import os
 import re
@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checkpoints.folders import LAYER, in_layer, packed, write_folder
-from support.checking import GPU, USES, cases, check, device_of, kernel_on, linear, moved
+from support.checking import GPU, USES, cases, check, device_of, kernel_on, linear, moved, new_memory_full_of_nan
 from support.values import assert_same, normal, raw_bytes
 
 import garrison_dsl as gq
@@ -35,10 +35,8 @@ from garrison_dsl.toolchain import build
 
 PLACES = ["cpu", "sm90", GPU]
 INT4 = "per_block(int4, cols = {}, scale = float16)"
-ROUTED = """kernel f(x: bfloat16[T, K], ids: int32[T, J], w: {}[E, N, K]) -> y: float32[T, J, N] {{
-  y[t, j, n] = sum[k](x[t, k] * w[ids[t, j], n, k]) }}"""
-RAGGED = """kernel f(x: bfloat16[M, K], offsets: int32[E + 1], w: mxfp4[E, N, K]) -> y: float32[M, N] {
-  y[m, n] = sum[k](x[m, k] * w[segment(offsets, m), n, k]) }"""
+ROUTED = """kernel f(x: bfloat16[T, K], ids: int32[T, J], w: int8_row[E, N, K]) -> y: float32[T, J, N] {
+  y[t, j, n] = sum[k](x[t, k] * w[ids[t, j], n, k]) }"""
 
 
 def format_of(name):
@@ -66,17 +64,6 @@ def strided(tensor):
     return torch.stack([tensor, tensor], -1)[..., 0]
 
 
-@contextlib.contextmanager
-def new_memory_full_of_nan():
-    """Integers get their largest value, whose bits are a NaN too."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        assert torch.empty(1).isnan().all()
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def assert_near(found, wanted):
     assert wanted.any()
     torch.testing.assert_close(found.double(), wanted.double(), rtol=0, atol=0.01 * wanted.abs().max().item())
@@ -94,7 +81,7 @@ def test_quantizing_a_view_gives_the_bytes_of_its_dense_copy(place):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("disguise", [strided, misaligned])
 def test_every_argument_may_be_a_view(place, disguise):
-    kernel, inputs = problem(place, USES + ROUTED.format("bnb4"), T=3, J=2, E=4, N=64, K=128)
+    kernel, inputs = problem(place, USES + ROUTED, T=3, J=2, E=4, N=64, K=128)
     wanted, w = check(kernel, inputs, ["w"]).output, inputs["w"]
     views = w.format.bind({name: disguise(field) for name, field in w.fields.items()}, w.shape)
     assert torch.equal(kernel.prepare(w=views)(disguise(inputs["x"]), disguise(inputs["ids"])), wanted)
@@ -112,7 +99,7 @@ def test_the_offsets_of_a_large_output_have_64_bits(target, prepared):
 @pytest.mark.parametrize("place", ["cpu", "sm90", "metal", GPU])
 def test_experts_that_lie_past_32_bits_are_read_in_place(place):
     """On the CPU, the 2 GiB that are never touched take no memory."""
-    kernel, inputs = problem(place, USES + ROUTED.format("int8_row"), T=2, J=1, E=1, N=64, K=128)
+    kernel, inputs = problem(place, USES + ROUTED, T=2, J=1, E=1, N=64, K=128)
     small, count = inputs["w"], 2**31 // (64 * 128) + 1
     fields = {name: field.new_empty((count, *field.shape[1:])) for name, field in small.fields.items()}
     for name, field in fields.items():
@@ -139,7 +126,7 @@ def test_the_last_of_many_large_experts_is_quantized_packed_and_multiplied(place
     count, rows, depth = shape
     floats = torch.zeros(shape, dtype=torch.bfloat16, device=device_of(place))
     floats[-2:] = normal(2, rows, depth).to(floats)
-    kernel, x = kernel_on(place, USES + ROUTED.format("int8_row")), normal(3, depth).to(floats)
+    kernel, x = kernel_on(place, USES + ROUTED), normal(3, depth).to(floats)
     ids = torch.tensor([[0, 1], [1, 0], [1, 1]], dtype=torch.int32, device=x.device)
     y = kernel.prepare(w=quantized(place, "int8_row", floats))(x, ids + (count - 2))
     last = format_of("int8_row").quantize(floats[-2:].cpu())
@@ -179,25 +166,6 @@ def test_no_rows_launch_nothing_even_to_quantize_them(place, leading, monkeypatc
     monkeypatch.setattr("garrison_dsl.runtime.launch.Step.__call__", lambda *_: pytest.fail("launched"))
     y = layer(x)
     assert (y.shape, torch.autograd.grad(y.sum(), x)[0].shape) == ((*leading, 64), x.shape)
-
-
-@pytest.mark.parametrize("place", PLACES)
-def test_unrouted_slots_are_zero_over_dirty_memory(place):
-    kernel, inputs = problem(place, USES + ROUTED.format("bnb4"), T=2, J=2, E=4, N=64, K=128)
-    inputs["ids"] = inputs["ids"].new_tensor([[1, -1], [-1, -1]])
-    with new_memory_full_of_nan():
-        y = kernel.prepare(w=inputs["w"])(inputs["x"], inputs["ids"])
-    assert_near(y, kernel.reference(**inputs))
-    assert y.any(-1).tolist() == [[True, False], [False, False]]
-
-
-@pytest.mark.parametrize("place", PLACES)
-def test_empty_experts_change_nothing_over_dirty_memory(place):
-    kernel, inputs = problem(place, USES + RAGGED, M=5, E=4, N=64, K=1024)
-    inputs["offsets"] = inputs["offsets"].new_tensor([0, 0, 3, 3, 5])
-    with new_memory_full_of_nan():
-        y = kernel.prepare(w=inputs["w"])(inputs["x"], inputs["offsets"])
-    assert_near(y, kernel.reference(**inputs))
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -1,5 +1,6 @@
 """Running a kernel on a target and holding it to the reference."""
 
+import contextlib
 import os
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,17 @@ def kernel_on(place, text, name=None):
 
 def moved(inputs, place):
     return {name: value.to(device_of(place)) if hasattr(value, "to") else value for name, value in inputs.items()}
+
+
+@contextlib.contextmanager
+def new_memory_full_of_nan():
+    """Integers get their largest value, whose bits are a NaN too."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert torch.empty(1).isnan().all()
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @dataclass
