@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from garrison_dsl.bench.peers import Peer, peers_for
+from garrison_dsl.bench.peers import Layer, Peer, peers_for
 from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
 from garrison_dsl.ir.plan import Request
@@ -20,9 +21,12 @@ from garrison_dsl.reference import compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel
 from garrison_dsl.runtime.machine import machine_for
-from garrison_dsl.runtime.timing import copies_needed, microseconds
+from garrison_dsl.runtime.timing import Calls, copies_needed, host_microseconds, microseconds
 from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
 from garrison_dsl.toolchain.parallel import build_all
+
+OURS = "Garrison"
+_ROUTINGS = 8  # one routing of a few tokens would find its experts in L2
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,22 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """One contender in one cell."""
+
+    microseconds: float
+    relative_error: float
+    version: str = ""
+    is_quantized: bool = True
+    host_microseconds: float | None = None  # on CUDA, in the cells of one row
+
+
+@dataclass(frozen=True)
 class Result:
     job: str
     sizes: Mapping[str, int]
-    microseconds: Mapping[str, float]  # Garrison's comes first
-    relative_errors: Mapping[str, float]
-    versions: Mapping[str, str]
+    entries: Mapping[str, Entry]  # Garrison's comes first
+    left_out: Mapping[str, str]  # why a peer has no entry
     weight_bytes: int
     prepared_bytes: int
     path: str
@@ -62,41 +76,86 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
     ir, names = cells[0].kernel, cells[0].prepared
     weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names)
     stored = sum(getattr(value, "nbytes", 0) for value in weights.values())
-    copies = range(copies_needed(stored, device))
-    layers = [
-        Kernel(ir, cells[0].target).prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies
-    ]
-    w, held = weights.get("w"), sum(tensor.nbytes for tensor in layers[0].tensors.values())
-    peers = peers_for(job.workload, w.dequantize(), stored) if job.workload and isinstance(w, QuantizedTensor) else []
+    kernel, copies = Kernel(ir, cells[0].target), range(copies_needed(stored, device))
+    layers = [kernel.prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies]
+    held = sum(tensor.nbytes for tensor in layers[0].tensors.values())
+    rivals = _Rivals()
+    if job.workload and isinstance(w := weights["w"], QuantizedTensor):
+        rivals.build(job.workload, w)
     for sizes in map(_sizes, cells):
-        inputs = random_inputs(ir, sizes, 1, device, only={argument.name for argument in ir.arguments} - names)
-        output, plan = layers[0](**inputs), layers[0]._plan(layers[0]._bind((), inputs))
-        comparison = compare(ir, bind_arguments(ir, (), {**inputs, **weights}), output, plan.precision)
+        draws = _draws(job, cells[0], sizes, device)
+        output, plan = layers[0](**draws[0]), layers[0]._plan(layers[0]._bind((), draws[0]))
+        comparison = compare(ir, bind_arguments(ir, (), {**draws[0], **weights}), output, plan.precision)
         if not comparison.ok:
             raise error(f"{job.name} at {sizes} gives wrong values: {comparison}", "report this, with the GPU's name")
-        errors = {"Garrison": comparison.relative_error}
-        errors.update({peer.name: _error(peer, inputs["x"], output) for peer in peers})
-        contenders = [[partial(layer, *inputs.values()) for layer in layers]]
-        contenders += [[partial(layer, *inputs.values()) for layer in peer.layers] for peer in peers]
-        times, versions = dict(zip(errors, microseconds(contenders, device))), {p.name: p.version for p in peers}
+        ours = [partial(layer, *inputs.values()) for inputs in draws for layer in layers]
+        contenders, left_out = rivals.checked(draws, output)
+        contenders = {OURS: (Entry(0, comparison.relative_error), ours), **contenders}
+        times = microseconds([calls for _, calls in contenders.values()], device)
+        on_host = device.type == "cuda" and sizes.get("M") == 1
+        entries = {
+            name: replace(entry, microseconds=time, host_microseconds=host_microseconds(calls) if on_host else None)
+            for (name, (entry, calls)), time in zip(contenders.items(), times)
+        }
         bound = lower_bound(plan).microseconds if plan.tuned else None
-        yield Result(job.name, sizes, times, errors, versions, stored, held, plan.path, str(plan.tiling), bound)
+        yield Result(job.name, sizes, entries, left_out, stored, held, plan.path, str(plan.tiling), bound)
 
 
 def _sizes(cell: Request) -> dict[str, int]:
     return {**cell.expected_sizes, **dict(sorted(cell.sizes.items(), reverse=True))}
 
 
-def _error(peer: Peer, x: Any, checked: torch.Tensor) -> float:
-    distance = float((peer.layers[0](x).float() - checked.float()).norm() / checked.float().norm())
-    if not distance <= peer.tolerance:
-        raise error(
-            f"{peer.name}'s output is off by {distance:.2g}, so its time would mean nothing", "update or uninstall it"
-        )
-    return distance
+def _draws(job: Job, cell: Request, sizes: Mapping[str, int], device: torch.device) -> list[dict[str, Any]]:
+    rest = {argument.name for argument in cell.kernel.arguments} - cell.prepared
+    inputs = random_inputs(cell.kernel, sizes, 1, device, only=rest)
+    if not job.workload or job.workload.form != "experts":
+        return [inputs]
+    scores = torch.rand(_ROUTINGS, sizes["M"], sizes["E"], generator=torch.Generator().manual_seed(0))
+    return [{**inputs, "ids": each.topk(sizes["J"]).indices.int().to(device)} for each in scores]
 
 
 def _copy(value: Any) -> Any:
     if isinstance(value, QuantizedTensor):
         return replace(value, fields={name: field.clone() for name, field in value.fields.items()})
     return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+@dataclass
+class _Rivals:
+    """The peers' layers for one weight. One that is missing, fails or is wrong is left out, with the reason."""
+
+    layers: dict[Peer, list[Layer]] = field(default_factory=dict)
+    unbuilt: dict[str, str] = field(default_factory=dict)
+
+    def build(self, workload: Workload, w: QuantizedTensor) -> None:
+        dense = w.dequantize().bfloat16()
+        for peer in peers_for(workload, w.device):
+            copies = copies_needed(w.nbytes if peer.is_quantized else dense.nbytes, w.device)
+            with _noting_failure(peer, self.unbuilt):
+                self.layers[peer] = [peer.layer(workload, w, dense) for _ in range(copies)]
+
+    def checked(
+        self, draws: list[dict[str, Any]], expected: torch.Tensor
+    ) -> tuple[dict[str, tuple[Entry, Calls]], dict[str, str]]:
+        contenders: dict[str, tuple[Entry, Calls]] = {}
+        left_out = dict(self.unbuilt)
+        for peer, layers in self.layers.items():
+            with _noting_failure(peer, left_out):
+                calls = [layer(**inputs) for inputs in draws for layer in layers]
+                difference = calls[0]().float().view_as(expected) - expected.float()
+                distance = float(difference.norm() / expected.float().norm())
+                if distance <= peer.tolerance:
+                    contenders[peer.name] = Entry(0, distance, peer.version, peer.is_quantized), calls
+                else:
+                    left_out[peer.name] = f"its output is off by {distance:.2g}"
+        return contenders, left_out
+
+
+@contextmanager
+def _noting_failure(peer: Peer, reasons: dict[str, str]) -> Generator[None]:
+    try:
+        yield
+    except ImportError as cause:
+        reasons[peer.name] = f"{peer.package} is not installed ({cause})"
+    except Exception as cause:  # another library's fault should not cost the whole run
+        reasons[peer.name] = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:200]}"

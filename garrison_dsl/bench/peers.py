@@ -1,42 +1,129 @@
-"""Other ways to compute `x @ w.T`. Each is given the weights that Garrison's stand for."""
+"""Other ways to do a workload."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from garrison_dsl.bench.humming import humming_layer
 from garrison_dsl.bench.workloads import Workload
-from garrison_dsl.runtime.timing import copies_needed
+from garrison_dsl.tensors import QuantizedTensor
+
+Layer = Callable[..., Callable[[], Tensor]]  # does what is not timed for these inputs, and returns the rest
 
 
 @dataclass(frozen=True)
 class Peer:
     name: str
-    version: str
-    layers: Sequence[Callable[..., torch.Tensor]]
-    tolerance: float  # of its output's relative error, which includes any quantizing of its own
+    package: str
+    layer: Callable[[Workload, QuantizedTensor, Tensor], Layer]  # the weights come as stored, and in bfloat16
+    tolerance: float = 0.02  # of its output's relative error, which includes any quantizing of its own
+    is_quantized: bool = True
+
+    @property
+    def version(self) -> str:
+        return f"{self.package} {importlib.metadata.version(self.package)}"
 
 
-def peers_for(workload: Workload, weights: torch.Tensor, stored_bytes: int) -> list[Peer]:
-    device, dense = weights.device, weights.bfloat16()
-    copies = [dense.clone() for _ in range(copies_needed(dense.nbytes, device))]
-    plain = [partial(torch.nn.functional.linear, weight=each) for each in copies]
-    peers = [Peer("cuBLAS bf16" if device.type == "cuda" else "torch bf16", f"torch {torch.__version__}", plain, 0.01)]
-    if workload.humming and device.type == "cuda" and importlib.util.find_spec("humming"):
-        layers = [_humming_layer(workload, dense) for _ in range(copies_needed(stored_bytes, device))]
-        peers.append(Peer("Humming", importlib.metadata.version("humming-kernels"), layers, 0.15))
-    return peers
+def peers_for(workload: Workload, device: torch.device) -> list[Peer]:
+    on_cuda = device.type == "cuda"
+    plain = Peer("cuBLAS bf16" if on_cuda else "torch bf16", "torch", _dense, is_quantized=False)
+    names = workload.peers if on_cuda else ("TorchAO",) * (workload.form == "linear")
+    return [*(PEERS[name] for name in names), *([] if workload.form == "experts" else [plain])]
 
 
-def _humming_layer(workload: Workload, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    layer_type = importlib.import_module("humming.layer").HummingLayer
-    layer = layer_type(*weights.shape, weight_config=dict(workload.humming or {}), torch_dtype=weights.dtype).cuda()
-    layer.load_from_unquantized(weights)
-    layer.transform()
+def _dense(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    weights = dense.clone()
+
+    def gated(x: Tensor) -> Tensor:
+        gate, up = (x @ weights.T).chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    forms = {
+        "linear": partial(torch.nn.functional.linear, weight=weights),
+        "input_grad": lambda x: x @ weights,
+        "gated": gated,
+    }
+    return lambda x: partial(forms[workload.form], _as_bfloat16(x))
+
+
+def _as_bfloat16(x: Tensor | QuantizedTensor) -> Tensor:
+    return x.dequantize().bfloat16() if isinstance(x, QuantizedTensor) else x
+
+
+def _unsigned_codes(w: QuantizedTensor) -> Tensor:
+    """Of signed 4-bit integers, one in each byte, with 8 added."""
+    pairs = w.fields["q"].view(torch.uint8) ^ 0x88
+    return torch.stack([pairs & 15, pairs >> 4], -1).view(w.shape)
+
+
+def _torch_int4(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    codes, scales = _unsigned_codes(w), w.fields["s"].T
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    scales_and_offsets = torch.stack([scales, torch.zeros_like(scales)], -1).contiguous()
+    return lambda x: partial(torch._weight_int4pack_mm, x, packed, w.shape[1] // len(scales), scales_and_offsets)
+
+
+def _gemlite(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    maker = importlib.import_module("gemlite.helper").A16W4_HQQ_INT(device=w.device, dtype=torch.bfloat16)
+    scales = w.fields["s"].clone()
+    layer = maker.from_weights(_unsigned_codes(w), scales, torch.full_like(scales, 8))
+    return lambda x: partial(layer, x)
+
+
+def _bitsandbytes(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    library = importlib.import_module("bitsandbytes")
+    codes, state = library.functional.quantize_4bit(dense, blocksize=64, quant_type="nf4")
+    if workload.form == "input_grad":  # what its backward pass does
+        return lambda x: lambda: x @ library.functional.dequantize_4bit(codes, state)
+    return lambda x: partial(library.matmul_4bit, x, codes, state)
+
+
+def _scaled_mm(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    codes, scales = w.fields["q"].clone().T, w.fields["s"].clone()
+
+    def layer(x: QuantizedTensor) -> Callable[[], Tensor]:
+        own = x.fields["s"]
+        # Block scales of the activations are wanted with the rows innermost.
+        both = (own[:, None], scales[None]) if scales.dim() == 1 else (own.T.contiguous().T, scales.T)
+        return partial(torch._scaled_mm, x.fields["q"], codes, *both, out_dtype=torch.bfloat16)
+
     return layer
+
+
+def _torchao(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
+    def module(name: str) -> Any:
+        return importlib.import_module(f"torchao.{name}")
+
+    makers: dict[str, Callable[[], Any]] = {
+        "int4_group": lambda: module("quantization").IntxUnpackedToInt8Tensor.from_hp(dense, [1, 128], torch.int4),
+        "mxfp4": lambda: module("prototype.mx_formats.mx_tensor").MXTensor.to_mx(dense, torch.float4_e2m1fn_x2, 32),
+        "nvfp4": lambda: module("prototype.mx_formats.nvfp4_tensor").NVFP4Tensor.to_nvfp4(dense),
+        "bnb4": lambda: module("quantization.quantize_.workflows.nf4.nf4_tensor").to_nf4(dense),
+        "fp8_row": lambda: module("quantization").Float8Tensor.from_hp(dense),
+        "fp8_block": lambda: module("quantization").Float8Tensor.from_hp(dense),
+    }
+    weights = makers[workload.weights]()
+    if workload.weights == "mxfp4":  # its MX tensors have no linear for 16-bit activations
+        return lambda x: partial(lambda rows: rows @ weights.dequantize(torch.bfloat16).T, _as_bfloat16(x))
+    return lambda x: partial(torch.nn.functional.linear, _as_bfloat16(x), weights)
+
+
+PEERS = {
+    peer.name: peer
+    for peer in (
+        Peer("Humming", "humming-kernels", humming_layer, 0.2),
+        Peer("torch int4", "torch", _torch_int4),
+        Peer("GemLite", "gemlite", _gemlite, 0.05),
+        Peer("bitsandbytes", "bitsandbytes", _bitsandbytes, 0.05),
+        Peer("_scaled_mm", "torch", _scaled_mm),
+        Peer("TorchAO", "torchao", _torchao, 0.2),
+    )
+}

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from garrison_dsl.bench.workloads import CELLS, DEFAULT_WORKLOADS, WORKLOADS
+from garrison_dsl.bench.workloads import CELLS, DEFAULT_WORKLOADS, ROWS, WORKLOADS
 from garrison_dsl.cli import options
 from garrison_dsl.cli.gpu import choose_target
 from garrison_dsl.cli.output_files import check_writable, write_whole
@@ -25,18 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
     parser.add_argument(
         "--workload",
-        choices=WORKLOADS,
+        choices=[*WORKLOADS, "all"],
         action="append",
         help=f"time this one beside the installed peers; may be repeated (default: {', '.join(DEFAULT_WORKLOADS)})",
     )
     parser.add_argument("--json", metavar="FILE", help="also write the results there")
+    parser.add_argument("--plot", metavar="FILE", help="also draw speed against M there, as .png, .svg or .pdf")
 
 
 def run(arguments: argparse.Namespace) -> int:
     dims, target = options.parse_dims(arguments.dims), choose_target(arguments.target)
-    if arguments.json:
-        check_writable(arguments.json)
+    for path in filter(None, (arguments.json, arguments.plot)):
+        check_writable(path)
+    picture = _picture_kind(arguments.plot) if arguments.plot else None
     names = arguments.workload or (() if arguments.specs else DEFAULT_WORKLOADS)
+    names = WORKLOADS if "all" in names else dict.fromkeys(names)
     chosen = [(name, choose_kernel(loads_module(WORKLOADS[name].text), None), WORKLOADS[name]) for name in names]
     chosen += [(path, choose_kernel(load_module(path), arguments.kernel), None) for path in arguments.specs]
     options.check_dims(dims, [kernel for _, kernel, _ in chosen])
@@ -44,23 +50,44 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from garrison_dsl.bench.measure import Job, measure
+    from garrison_dsl.bench.plot import plot
     from garrison_dsl.bench.report import report
+    from garrison_dsl.runtime.timing import copy_bytes_per_us
 
-    on_gpu = target.backend == "cuda" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    if target.backend != device.type:
+    if target.backend == "cpu":
+        device, hardware = torch.device("cpu"), f"CPU, {torch.get_num_threads()} threads"
+    elif target.backend == "metal" and torch.backends.mps.is_available():
+        device, hardware = torch.device("mps", 0), "Apple GPU"
+    elif target.backend == "cuda" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        hardware = f"{torch.cuda.get_device_name(device)}, which copies {copy_bytes_per_us(device) / 1000:.0f} GB/s"
+    else:
         raise error(f"timing {target.name} takes such a GPU, and torch sees none", "leave out --target")
-    results = measure([Job(name, _cells(kernel, target, dims), each) for name, kernel, each in chosen], device)
-    hardware = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    jobs = [
+        Job(name, _cells(kernel, target, dims, each.cells if each else CELLS), each) for name, kernel, each in chosen
+    ]
+    results = measure(jobs, device)
     print(f"{hardware}\n\n{report(results)}")
     if arguments.json:
         document = {"version": JSON_VERSION, "device": hardware, "results": list(map(dataclasses.asdict, results))}
         write_whole(arguments.json, json.dumps(document, indent=1).encode() + b"\n")
+    if picture:
+        write_whole(arguments.plot, plot(results, picture))
     return 0
 
 
-def _cells(kernel: Kernel, target: Target, dims: dict[str, int]) -> list[Request]:
-    """The standard cells, with `dims` laid over them. A CPU takes only those of the smallest shape and few rows."""
-    cells = CELLS if target.backend == "cuda" else CELLS[:4]
+def _picture_kind(path: str) -> str:
+    kind = Path(path).suffix.lower().removeprefix(".")
+    if kind not in ("png", "svg", "pdf"):
+        raise error(f"cannot tell what kind of picture '{path}' is", "end its name in .png, .svg or .pdf")
+    if not importlib.util.find_spec("matplotlib"):
+        raise error("--plot needs the package 'matplotlib'", "install it, or Garrison's extra `plot`")
+    return kind
+
+
+def _cells(kernel: Kernel, target: Target, dims: dict[str, int], cells: Sequence[Mapping[str, int]]) -> list[Request]:
+    """The cells, with `dims` laid over them. Other devices than CUDA's take only the first shape, up to 256 rows."""
+    if target.backend != "cuda":
+        cells = [cell for cell in cells[: len(ROWS)] if cell["M"] <= 256]
     sizes = [options.sizes_for(kernel, {**cell, **dims}) for cell in cells]
     return [options.request_for(kernel, target, each) for index, each in enumerate(sizes) if each not in sizes[:index]]

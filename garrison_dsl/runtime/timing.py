@@ -12,7 +12,7 @@ import torch
 Calls = Sequence[Callable[[], object]]  # the same work, each on its own copy of the weights
 ROTATED_BYTES = 200e6  # four times the L2 of an H100
 ROUNDS, REPLAYS = 3, 3
-_GRAPH_US = 3000
+_GRAPH_US, _QUEUED = 3000, 32
 
 
 def copies_needed(weight_bytes: int, device: torch.device) -> int:
@@ -21,13 +21,29 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int = ROUNDS) -> list[float]:
     """A median for each contender. They take turns, so that a drifting clock or temperature favours none."""
-    timers = [(_graph_timer if device.type == "cuda" else _host_timer)(calls) for calls in contenders]
+    timers = [_graph_timer(calls) if device.type == "cuda" else _clock_timer(calls, device) for calls in contenders]
     samples: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
         for timer, own in zip(timers, samples):
             timer()
             own += [timer() for _ in range(REPLAYS)]
     return [statistics.median(own) for own in samples]
+
+
+def host_microseconds(calls: Calls) -> float:
+    """How long Python takes to queue one CUDA call."""
+    queue = _clock_timer([lambda: [calls[0]() for _ in range(_QUEUED)]], torch.device("cpu"))
+    samples = []
+    for _ in range(ROUNDS * REPLAYS):
+        torch.cuda.synchronize()
+        samples.append(queue() / _QUEUED)
+    return statistics.median(samples)
+
+
+def copy_bytes_per_us(device: torch.device) -> float:
+    """The bandwidth of a CUDA device's memory, counting what a large copy reads and writes."""
+    source = torch.zeros(1 << 29, dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / microseconds([[source.view(torch.float32).neg]], device)[0]
 
 
 def _graph_timer(calls: Calls) -> Callable[[], float]:
@@ -51,10 +67,15 @@ def _graph_timer(calls: Calls) -> Callable[[], float]:
     return lambda: timed(graph.replay) / (laps * len(calls))
 
 
-def _host_timer(calls: Calls) -> Callable[[], float]:
+def _clock_timer(calls: Calls, device: torch.device) -> Callable[[], float]:
+    repeats = _QUEUED if device.type == "mps" else 1
+
     def timer() -> float:
         start = time.perf_counter()
-        calls[0]()
-        return (time.perf_counter() - start) * 1e6
+        for _ in range(repeats):
+            calls[0]()
+        if device.type == "mps":
+            torch.mps.synchronize()
+        return (time.perf_counter() - start) * 1e6 / repeats
 
     return timer
