@@ -1,3 +1,4 @@
+import copy
 import re
 import runpy
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ from support.command import ROOT
 import garrison_dsl as gq
 
 PAGE = ROOT / "docs/torch.md"
+SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 ON_DEVICES = pytest.mark.parametrize("place", ["cpu", GPU])
 
 
@@ -18,11 +21,11 @@ def example(name):
     return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / name)))
 
 
-def tiny_model(device):
+def tiny_model(device, **sizes):
     import transformers
 
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=96, eos_token_id=None, **sizes)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, **sizes}
+    config = transformers.LlamaConfig(**{"vocab_size": 96, "eos_token_id": None, **sizes})
     return transformers.LlamaForCausalLM(config).to(device, torch.bfloat16).eval()
 
 
@@ -41,6 +44,46 @@ def test_a_qlora_step_has_the_gradients_of_the_dequantized_model(device):
     qlora.add_adapters(model, 4)
     before, after, distance = qlora.step(model, torch.randint(96, (1, 12), device=device))
     assert after < before and 0 < distance < 0.03
+
+
+@ON_DEVICES
+def test_logits_are_the_dequantized_twins_eagerly_compiled_and_in_a_graph(device):
+    """On a GPU the architecture is SmolLM2-135M's. The bound is twice what bfloat16 costs the twin itself."""
+    sizes = SMOLLM2 if device == "cuda" else {}
+    model, tokens = tiny_model(device, **sizes), torch.randint(96, (2, 12), device=device)
+    twin, mask = copy.deepcopy(model), torch.ones(2, 1, 12, 12, dtype=torch.bool, device=device).tril()
+    gq.nn.quantize_(model.requires_grad_(False), "std.bnb.bnb4", lambda layer, name: name != "lm_head")
+    twin.requires_grad_(False).float()
+    for name, layer in model.named_modules():
+        if isinstance(layer, gq.nn.QuantLinear):
+            twin.get_submodule(name).weight.copy_(layer.weight.dequantize())
+
+    def logits(each):
+        return each(tokens, attention_mask=mask, use_cache=False).logits.float()
+
+    exact = logits(twin)
+    allowed = 2 * (logits(twin.bfloat16()) - exact).abs().max()
+    assert allowed < 0.2 * exact.abs().max()
+    gq.nn.warmup(model, [tokens.numel()])
+    eager = logits(model)
+    assert (eager - exact).abs().max() < allowed
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = logits(model)
+        graph.replay()
+        assert (replayed - exact).abs().max() < allowed
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert (logits(model) - exact).abs().max() < allowed
+
+
+def test_the_model_benchmark_times_every_step(capsys):
+    pytest.importorskip("bitsandbytes")
+    speed = example("model_speed.py")
+    shape = speed.Shape(layers=1, width=128, hidden=128, heads=2, key_heads=1, words=96, context=8, tokens=12)
+    speed.report(shape, ["bf16", "Garrison NF4", "bitsandbytes NF4"], torch.device("cpu"))
+    rows = [line.split("|")[2:-1] for line in capsys.readouterr().out.splitlines() if "NF4" in line]
+    assert len(rows) == 4 and all(float(row[0]) > 0 for row in rows)
 
 
 def test_the_manual_runs(tmp_path, monkeypatch):
