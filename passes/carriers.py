@@ -17,6 +17,7 @@ from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16
 from garrison_dsl.passes.contract import factors_of
 from garrison_dsl.passes.cores import Joined, core_values, exact_unit, finite
+from garrison_dsl.passes.folding import Fold
 from garrison_dsl.passes.rows import Unfit
 
 LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
@@ -30,6 +31,7 @@ class Choice:
     row_scales: tuple[Expr, ...] = ()
     column_units: tuple[float, ...] = ()
     promotion: int | None = None
+    folds_scales: bool = False
 
 
 def choose(plan: Factored, rejections: list[Rejection]) -> Choice:
@@ -62,7 +64,9 @@ def _narrow(plan: Factored, row: Operand, form: Form, rejections: list[Rejection
             rejections += filter(None, [passed_over])
         value = form.core if row_unit == 1 else op("*", form.core, 1 / row_unit)
         promotion = None if instruction.scale else _promotion(instruction, scales, constant(row.along.extent))
-        return Choice(instruction, value, row_unit, form.scales, tuple(filter(None, units)), promotion)
+        folds = not instruction.scale and _folds_scales(plan, form, instruction.column_carrier)
+        promotion = BLOB_DEPTH if folds else promotion
+        return Choice(instruction, value, row_unit, form.scales, tuple(filter(None, units)), promotion, folds)
     carriers = ", ".join(dict.fromkeys(str(each.column_carrier) for each in offered))
     raise Unfit(f"the two cores are not both exact in one of {target.name}'s 8-bit carriers ({carriers})")
 
@@ -104,6 +108,12 @@ def _why_not_native(plan: Factored, block: BlockScale) -> str | None:
             case scales:
                 return f"{' * '.join(map(show, scales))} is not one {block.type} for each {block.grain} products"
     return None
+
+
+def _folds_scales(plan: Factored, row_form: Form, carrier: Carrier) -> bool:
+    whole_stages = all(grain(scale, plan.row_operands[0].along) % BLOB_DEPTH == 0 for scale in row_form.scales)
+    allowed = plan.request.may_fold and plan.request.trust == "recipe" and whole_stages
+    return allowed and all(Fold.of(column, carrier) for column in plan.column_operands)
 
 
 def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], depth: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from garrison_dsl.ir.expr import (
@@ -23,10 +24,11 @@ from garrison_dsl.ir.expr import (
 from garrison_dsl.ir.kernels import Definition, Tensor
 from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Number, Slot, Within, guarded
 from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Request, product
+from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show, show_tensor
-from garrison_dsl.ir.types import FloatType, IntType
+from garrison_dsl.ir.types import FLOAT32, FloatType, IntType
 
 
 def run(request: Request) -> Contracted:
@@ -116,7 +118,7 @@ class _Expander:
         gemm = Gemm(axis, simplify(_real_product(row_side)), simplify(_real_product(column_side)))
         if gemm not in self.gemms:
             self.gemms.append(gemm)
-        return product(Accumulator(self.gemms.index(gemm)), *outside)
+        return product(Accumulator(self.gemms.index(gemm)), *_safe_to_regroup(outside))
 
     def read(self, read: Read, axes: dict[str, Axis], rows: frozenset[str]) -> Expr:
         tensor = self.tensors[read.tensor]
@@ -151,7 +153,32 @@ def decoded(tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
 def _real_product(factors: list[Expr]) -> Expr:
     # Several integer factors are multiplied as reals, because their product need not fit an integer.
     several_integers = sum(factor.integer and not isinstance(factor, Guarded) for factor in factors) > 1
-    return product(*([Real(1.0)] if several_integers else []), *factors)
+    return product(*([Real(1.0)] if several_integers else []), *_safe_to_regroup(factors))
+
+
+def _safe_to_regroup(factors: list[Expr]) -> list[Expr]:
+    """Later passes multiply factors in any grouping, so integers whose product could leave int64 become reals."""
+    parts = [part for factor in factors for part in _inner_factors(factor)]
+    if math.prod(max(1, *map(abs, interval(part))) for part in parts if part.integer) < 1 << 63:
+        return factors
+    return [_as_reals(factor) for factor in factors]
+
+
+def _as_reals(expr: Expr) -> Expr:
+    if isinstance(expr, Guarded):
+        return guarded(expr.condition, _as_reals(expr.value))
+    factors = factors_of(expr)
+    if factors != [expr]:
+        return product(*map(_as_reals, factors))
+    return Round(FLOAT32, expr) if expr.integer else expr
+
+
+def _inner_factors(expr: Expr) -> list[Expr]:
+    return [
+        part
+        for factor in factors_of(expr)
+        for part in (_inner_factors(factor.value) if isinstance(factor, Guarded) else [factor])
+    ]
 
 
 def _show_axes(*axes: Axis) -> str:

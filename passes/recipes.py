@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier, Instruction
 from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute, walk
@@ -22,11 +22,12 @@ from garrison_dsl.ir.packing import (
 from garrison_dsl.ir.plan import Form, Operand, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.ir.types import FLOAT32, INT32, UINT8, FloatType, IntType, TableType
+from garrison_dsl.ir.types import E8M0, FLOAT32, INT32, UINT8, FloatType, IntType, TableType
 from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
 from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, find_narrow_decoder, identity, subtract
 from garrison_dsl.passes.extraction import repeat
 from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
+from garrison_dsl.passes.folding import PLACES, Fold
 from garrison_dsl.passes.streams import Streams
 
 
@@ -55,6 +56,18 @@ class RecipeBuilder:
             if decoder := find_decoder(scaled, self.carrier, form.zero is not None):
                 return self._short(form, scaled, decoder)
         return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
+
+    def folded(self) -> Recipe:
+        fold, joined = Fold.of(self.operand, self.carrier), Joined(self.operand.codes).code
+        assert fold
+        exponent = fold.rise * (1 << fold.carrier.man)
+        registers = self._each(
+            lambda number: fold.register(number, self.streams.code(exponent, 8, *self._place(number)))
+        )
+        first, second = (Bitcast(E8M0, self.streams.code(fold.top, 8, 0, which)) for which in range(2))
+        faults = _unless(self._matches(op("*", _look_up(fold.values, joined), fold.scale), 2.0**-20, 0.0))
+        code = Round(UINT8, _look_up(fold.recode, joined))
+        return self._recipe("folded scales", code, PLACES, registers, fold.multiplier, faults, 0, ((first, second),))
 
     def _dense(self) -> Recipe:
         decoder, value = identity(self.carrier), self.operand.value
@@ -120,7 +133,8 @@ class RecipeBuilder:
         matches = self._matches(op("*", Round(carrier, result), 2.0**left_out), tolerance, carrier.value(1))
         fits = fits * op("<=", op("abs", result), carrier.largest)
         places = decoder.extraction.places
-        return self._recipe(decoder.kind, code, places, registers, 2.0**left_out, _unless(matches * fits), roundings)
+        recipe = self._recipe(decoder.kind, code, places, registers, 2.0**left_out, _unless(matches * fits), roundings)
+        return replace(recipe, pairs=decoder.registers) if decoder.kind == "table" and decoder.bits == 4 else recipe
 
     def _unbiased(self, form: Form, decoder: Decoder, number: int) -> Expr:
         """A register of `core - zero`."""
@@ -230,8 +244,9 @@ class RecipeBuilder:
         multiplier: float,
         faults: Expr,
         roundings: int,
+        scales: tuple[tuple[Expr, Expr], ...] = (),
     ) -> Recipe:
-        scales = self._scales()
+        scales = scales or self._scales()
         return Recipe(
             *(kind, self.coordinates, self.carrier, simplify(code), len(places[0]), places),
             *(tuple(self.streams.streams), registers, scales, multiplier, faults, int(roundings)),

@@ -18,6 +18,7 @@ from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, HALF_DEPTH
 from garrison_dsl.ir.plan import Packed, Rejection, Scheduled, Tuned, extend, product
 from garrison_dsl.ir.tiling import Estimate, Tiling
 from garrison_dsl.passes.costs import Problem, estimate
+from garrison_dsl.passes.decoders import count_steps
 from garrison_dsl.templates import general
 from garrison_dsl.templates.tuned.kernel import consumer_registers
 from garrison_dsl.templates.tuned.producer import threads_copy
@@ -139,6 +140,8 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
     grid = 1 if least else min(max(8, 1 << each.bit_length() >> 2), 128)
     scales = bool(plan.recipes[0].scales) + (tuned.source.scale is not None)
     per_promotion = max(scales, 1) + 2 * tuned.instruction.sums_integers
+    decode_steps = sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes)
+    table_steps = sum(count_steps(recipe.pairs) - 2 * len(recipe.pairs) for recipe in plan.recipes)
     return Problem(
         matrices=used,
         rows=-(-each // grid) * grid,
@@ -146,7 +149,8 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         steps=expected(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH)),
         sums=len(plan.gemms),
         blob_bytes=sum(packing.blob_bytes for packing in plan.packings),
-        decode_steps=sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes),
+        decode_steps=decode_steps - table_steps,
+        table_steps=table_steps,
         promote_steps=per_promotion * BLOB_DEPTH / tuned.promotion if tuned.promotion else 0,
         deals_runs=matrices.kind == "routed",
         depends_on_data=bool(matrices.groups),
@@ -158,10 +162,20 @@ def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
     busy = threads_copy(tuned) or tuned.source.scale is not None
     uses_tensor_memory = tuned.instruction.family == "tcgen05"
     all_reps, block_ms = (2,) if tuned.transposed or uses_tensor_memory else (1, 2), BLOCK_MS[uses_tensor_memory:]
+    one_table = len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
+    tables = (False, True) if one_table else (False,)
     for instruction, block_m, groups, reps in itertools.product(tuned.instructions, block_ms, (1, 2, 4), all_reps):
-        for resident in (1,) if uses_tensor_memory else (1, 2, 3, 4):
+        for resident, pair_table in itertools.product((1,) if uses_tensor_memory else (1, 2, 3, 4), tables):
             tiling = Tiling(
-                block_m, BLOB_ROWS * groups * reps, block_k, 128 * groups, 2, 32, instruction.family, resident
+                block_m,
+                BLOB_ROWS * groups * reps,
+                block_k,
+                128 * groups,
+                2,
+                32,
+                instruction.family,
+                resident,
+                pair_table,
             )
             # Registers move between whole warpgroups only.
             cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(target, tiling)

@@ -61,6 +61,8 @@ def scale_places(plan: Selected) -> Iterator[tuple[Expr, str]]:
             first = "decoded first, " + ("while staging" if operand is row else "in registers")
             place = "promoted: applied to partial sums" if plan.tuned.promotion else first
             place = "native: applied by the instruction" if plan.tuned.instruction.scale else place
+            if plan.tuned.folds_scales and operand is column:
+                place = "folded into the carrier, and each stage's largest promoted"
             yield from ((scale, place) for scale in inner)
             yield from ((scale, first) for scale in operand.late)
             yield from ((scale, "in the epilogue") for scale in operand.outer)
@@ -76,7 +78,7 @@ def _tuned(plan: Factored, rejections: list[Rejection]) -> Tuned:
     transposed = plan.column_operands[0].along == plan.column
     units = choice.column_units or (1.0,) * len(plan.gemms)
     epilogue = _epilogue(plan, choice.row_unit)
-    return Tuned(alike, transposed, matrices, source, staging, choice.promotion, units, epilogue)
+    return Tuned(alike, transposed, matrices, source, staging, choice.promotion, choice.folds_scales, units, epilogue)
 
 
 def _operands_of(instruction: Instruction) -> tuple[object, ...]:

@@ -45,6 +45,7 @@ MODELS = (
     Model(r"max\.NaN\.f32", "max_nan"),
     Model(r"min\.NaN\.f32", "min_nan"),
     Model(r"lop3\.b32", "lop3"),
+    Model(r"dp4a\.u32\.u32", "dp4a"),
     Model(r"prmt\.b32", "prmt"),
     Model(rf"mov{_WORD}", "mov"),
     Model(r"mov\.b128", "mov"),

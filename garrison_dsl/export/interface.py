@@ -71,6 +71,7 @@ class Interface:
 
 def interface_of(request: Request) -> Interface:
     _check_all_sizes(request)
+    request = replace(request, may_fold=False)  # an exported packer could not fall back when the scales lie far apart
     variants = _variants(lower_through(request, "schedule"))
     plan = variants[0].plan
     reader = emit.group_reader(plan) if plan.tuned else None

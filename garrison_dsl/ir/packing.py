@@ -67,6 +67,7 @@ class Recipe:
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
     roundings: int
     steps: float  # instructions for each register
+    pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of the codes each, in the same way
 
 
 @dataclass(frozen=True)

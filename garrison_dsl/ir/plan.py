@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import reduce
 from typing import Any, Literal, TypeVar
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Expr, Int, op
+from garrison_dsl.ir.expr import Expr, Int, chain
 from garrison_dsl.ir.kernels import Kernel, Tensor
 from garrison_dsl.ir.lowered import Axis, Within
 from garrison_dsl.ir.packing import Packing, Recipe
@@ -34,6 +33,7 @@ class Request:
     numbers: frozenset[str] = frozenset()  # scalar arguments that are passed by value
     trust: Trust = "recipe"
     groups_in_order: bool = False  # a stored group index is sorted already
+    may_fold: bool = True  # a stage's scales lie close enough together to be folded into the carrier
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
 
     def __hash__(self) -> int:
@@ -160,6 +160,7 @@ class Tuned:
     source: RowSource
     staging: Elementwise | None
     promotion: int | None  # partial sums join the float32 total after this many products
+    folds_scales: bool  # the column operands', into the carrier; only a stage's largest is promoted
     column_units: tuple[float, ...]  # each column operand travels divided by this
     epilogue: Expr
 
@@ -216,4 +217,4 @@ def extend(earlier: Contracted, stage: type[_Stage], **new: Any) -> _Stage:
 
 
 def product(*factors: Expr) -> Expr:
-    return reduce(lambda total, factor: op("*", total, factor), factors) if factors else Int(1)
+    return chain("*", factors) if factors else Int(1)

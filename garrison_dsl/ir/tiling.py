@@ -18,6 +18,7 @@ class Tiling:
     producers: int = 0  # threads that copy
     family: Family | None = None
     resident: int = 1  # blocks on one multiprocessor
+    pair_table: bool = False  # two codes at a time are looked up in shared memory
     # The last two are arguments of the launch: changing them compiles nothing.
     split_k: int = 1  # the most blocks that share a tile
     blocks: int = 0
@@ -40,6 +41,7 @@ class Tiling:
         text = f"block_m={self.block_m} block_n={self.block_n} block_k={self.block_k} threads={self.threads}"
         if self.family is None:
             return text
+        text += " pair_table" * self.pair_table
         return f"{self.family} {text} stages={self.stages} resident={self.resident} split_k={self.split_k}"
 
 

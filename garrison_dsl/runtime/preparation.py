@@ -71,6 +71,8 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
         made[packing.key] = torch.empty(packing.bytes // 4, dtype=torch.int32, device=device)
         Step(machine, packer, request.sizes)({**values, **made, FAULTS: report})
     faults = int(report.item())
+    if faults & RECIPE_FAILS and plan.tuned.folds_scales:
+        return pack(machine, replace(request, may_fold=False), values)
     if faults & RECIPE_FAILS and request.trust == "recipe":
         _warn(request, "takes a longer decode: some values are outside what the short one handles, or are not finite")
         return pack(machine, replace(request, trust="carrier"), values)
@@ -85,7 +87,7 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
     why = "it was packed together with other arguments, or for another target"
     for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
         wanted = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, transposed=transposed)
-        plan = plans.packed(wanted)
+        plan = plans.packed(wanted := replace(wanted, may_fold=made_by.may_fold))
         alike = plan.tuned and _signature(plan) == packs.signature and _sources(wanted) == {name}
         if alike and not _overflows(plan, packs.faults):
             read = {each.key for program in plans.emitted(wanted).programs for each in program.parameters}

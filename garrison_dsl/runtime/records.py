@@ -33,7 +33,7 @@ class Key:
         assert plan.tuned
         request, problem = plan.request, problem_of(plan, plan.tuned, least=True)
         parts = [show_kernel(request.kernel), *(show_format(each.format) for each in plan.tensors.values())]
-        parts += [*sorted(request.prepared), request.trust, str(plan.tuned.transposed)]
+        parts += [*sorted(request.prepared), request.trust, str((plan.tuned.transposed, plan.tuned.folds_scales))]
         sizes = [f"{name}={size}" for name, size in sorted(request.sizes.items())]
         sizes += [
             f"{name}<={1 << (n - 1).bit_length()}"
@@ -52,9 +52,10 @@ class Record:
     def tiling_for(self, plan: Scheduled) -> Tiling | None:
         """None if this version of the compiler no longer offers it."""
         compiled = replace(self.tiling, split_k=1, blocks=0)
-        if plan.tuned is None or compiled not in plan.candidates or self.tiling.split_k < 1:
+        if plan.tuned is None or compiled not in plan.candidates:
             return None
-        return launched(problem_of(plan, plan.tuned), compiled, self.tiling.split_k, plan.request.target)
+        problem, split_k = problem_of(plan, plan.tuned), self.tiling.split_k
+        return launched(problem, compiled, split_k, plan.request.target) if 1 <= split_k <= problem.steps else None
 
 
 def dumps(records: list[Record]) -> str:
@@ -73,7 +74,7 @@ def read(path: str | Path) -> list[Record]:
         return [_record(**each) for each in document["records"]]
     except OSError as cause:
         raise error(f"cannot read '{path}': {cause.strerror}", fix) from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise error(f"'{path}' is not a whole file of tuning records", fix) from None
 
 

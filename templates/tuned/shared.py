@@ -12,6 +12,7 @@ from garrison_dsl.templates.encoding import Encoding
 
 SWIZZLE_BYTES = 128  # rows are stored in boxes this wide, with each row's 16-byte pieces permuted by the row
 MOST_WARPS = 32
+PAIR_TABLE_BYTES = 256 * 32 * 4  # each lane has its own copy of each entry, so look-ups never meet in a bank
 TILE_COLUMNS, TENSOR_COLUMNS = 128, 512  # tcgen05: of the output in one instruction, and of tensor memory
 SCALE_CHUNK_BYTES = 512  # tcgen05: a word for each of 128 rows, with rows 32 apart side by side
 
@@ -30,6 +31,7 @@ class SharedMemory:
     barriers: int
     tile_barriers: int  # tcgen05
     table: int  # three rows of `groups + 1` integers, then one integer a warp
+    pair_table: int
     outputs: int
     total: int
 
@@ -49,11 +51,12 @@ class SharedMemory:
         barriers = weights + tiling.stages * weight_bytes
         tile_barriers = barriers + tiling.stages * 16
         table = tile_barriers + 128 * tensor_memory
-        outputs = table + (-(-(3 * (groups + 1) + MOST_WARPS) // 4) * 16 if groups else 0)
+        pair_table = table + (-(-(3 * (groups + 1) + MOST_WARPS) // 4) * 16 if groups else 0)
+        outputs = pair_table + tiling.pair_table * PAIR_TABLE_BYTES
         total = outputs + encodes_output * output_rows(tiling) * output_pitch(tiling) * 4
         return SharedMemory(
             *(row_bytes, tiles, tile_bytes, weights, weight_bytes, scales, scale_bytes),
-            *(barriers, tile_barriers, table, outputs, total),
+            *(barriers, tile_barriers, table, pair_table, outputs, total),
         )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.checking import GPU, USES, cases, check, check_random, kernel_on, linear
+from support.checking import GPU, USES, cases, check, check_random, kernel_on, linear, moved
 
 import garrison_dsl as gq
 
@@ -37,6 +37,22 @@ def assert_carrier(place, outcome, carrier):
     if place != "cpu":
         instruction = outcome.plan.tuned.instruction
         assert (str(instruction.row_carrier), str(instruction.column_carrier)) == (carrier, carrier)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("place", "binades"), cases([11, 12], "all", ["sm90"]))
+def test_scales_are_folded_only_where_that_is_exact(place, binades):
+    """The rows of an identity read each weight back alone."""
+    kernel, spec = kernel_on(place, linear("mxfp4", "float8_e4m3fn", "float32")), gq.loads(USES)
+    generator, depth = torch.Generator().manual_seed(0), 224
+    scales = torch.randint(120 - binades, 121, (72, depth // 32), generator=generator, dtype=torch.uint8)
+    scales[0, :2] = torch.tensor([120, 120 - binades])
+    codes = torch.randint(256, (72, depth // 2), generator=generator, dtype=torch.uint8)
+    scales[1, 0], codes[1, :16] = 0, 0  # a block of zeros may have any scale
+    w = spec.format("mxfp4").bind({"q": codes, "s": scales}, (72, depth))
+    outcome = check(kernel, moved({"x": torch.eye(depth).to(torch.float8_e4m3fn), "w": w}, place), ["w"])
+    assert torch.equal(outcome.output.cpu().T, w.dequantize())
+    assert (outcome.plan.tuned.folds_scales, outcome.plan.tuned.promotion) == ((True, 128), (False, 32))[binades > 11]
 
 
 @pytest.mark.filterwarnings("error")

@@ -31,6 +31,26 @@ def test_tiling(place, name):
         assert torch.equal(first.output, second.output)
 
 
+TABLE_KERNELS = {
+    "forward": linear("bnb4", y="float32"),
+    "gradient": linear("bnb4", y="float32").replace("bnb4[N, K]", "bnb4[K, N]").replace("w[n, k]", "w[k, n]"),
+}
+
+
+@pytest.mark.parametrize(("place", "direction"), cases(list(TABLE_KERNELS), "all", ["sm90"]))
+def test_a_table_of_pairs_changes_no_bit(place, direction):
+    kernel = kernel_on(place, TABLE_KERNELS[direction])
+    inputs = moved(random_inputs(kernel._ir, {"M": 5, "N": 192, "K": 256}), place)
+    prepared = kernel.prepare(w=inputs["w"])
+    plain = next(t for t, _ in prepared._plan(prepared._bind((inputs["x"],), {})).ranking if t.pair_table)
+    with_table, without = (
+        check(kernel, inputs, tiling=lambda _, t=replace(plain, pair_table=table): t, prepared=prepared)
+        for table in (True, False)
+    )
+    assert "look_up_pair" in with_table.plan.programs[-1].text and "look_up_pair" not in without.plan.programs[-1].text
+    assert torch.equal(with_table.output, without.output) and with_table.comparison.relative_error < 0.004
+
+
 @pytest.mark.filterwarnings("ignore:.*never run on such a GPU")
 @pytest.mark.parametrize("place", ["cpu", GPU])
 @pytest.mark.parametrize(

@@ -52,6 +52,9 @@ void min_nan(b32& d, b32 a, b32 b);
 void lop3(b32& d, b32 a, b32 b, b32 c, b32 table);
 void prmt(b32& d, b32 a, b32 b, b32 selector);
 void fma_pair(Type type, b32& d, b32 a, b32 b, b32 c);
+inline void dp4a(b32& d, b32 a, b32 b, b32 c) {
+  for (d = c; a; a >>= 8, b >>= 8) d += (a & 255) * (b & 255);
+}
 inline void mov(b32& d, b32 a) { d = a; }
 inline void mov(b32& d, b16* const (&halves)[2]) { d = *halves[0] | b32(*halves[1]) << 16; }
 inline void mov(b16* const (&halves)[2], b32 a) { *halves[0] = b16(a), *halves[1] = b16(a >> 16); }

@@ -48,6 +48,18 @@ GQ_FN void gq_write_shared(int address, uint word) {
   asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(word) : "memory");
 }
 
+GQ_FN void gq_fill_shared(int address, uint word) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" :: "r"(address), "r"(word) : "memory");
+}
+
+// The entry for one byte of the codes. A dot product picks the byte, scales it and adds the table's address at once.
+GQ_FN uint gq_look_up_pair(uint codes, int byte, int table) {
+  uint entry;
+  asm("{.reg .b32 at; dp4a.u32.u32 at, %1, %2, %3; ld.shared.b32 %0, [at];}"
+      : "=r"(entry) : "r"(codes), "r"(128u << 8 * byte), "r"(table));
+  return entry;
+}
+
 GQ_FN void gq_count_in_shared(int address) { asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(address) : "memory"); }
 
 GQ_FN void gq_load_matrices(uint* to, int address) {
