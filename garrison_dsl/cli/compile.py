@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from garrison_dsl.cli import options
-from garrison_dsl.cli.output_files import check_writable, write_whole
+from garrison_dsl.cli.output_files import check_writable, write_together
 from garrison_dsl.cli.progress import progress
 from garrison_dsl.errors import error
 from garrison_dsl.language import load_module
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress(f"compiling {request.kernel.name} for {request.target.name}")
     path = Path(arguments.output)
     stem = str(path.with_suffix("") if path.suffix in (".so", ".metal", ".json") else path)
-    for suffix, data in export(request).items():
-        write_whole(stem + suffix, data)
-        print(stem + suffix)
+    files = {stem + suffix: data for suffix, data in export(request).items()}
+    write_together(files)
+    print(*files, sep="\n")
     return 0

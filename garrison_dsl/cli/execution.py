@@ -18,6 +18,8 @@ from garrison_dsl.runtime import kernel as runtime
 from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.tensors import QuantizedTensor, Value, bind_arguments, random_inputs
 
+_EMULATE = "add --emulate to run that target's source on the CPU, or leave out --target"
+
 
 def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace) -> bool:
     """Whether the output is within the error bound."""
@@ -58,10 +60,10 @@ def run_and_compare(
 
 
 def machine_of(target: Target) -> Machine:
-    return machine_for(device_for(target))
+    return machine_for(device_for(target, "run this on a machine that has one"))
 
 
-def device_for(target: Target | None) -> torch.device:
+def device_for(target: Target | None, fix: str = _EMULATE) -> torch.device:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0)
     present = [target_of_capability(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
     for gpu, offered in enumerate(present):
@@ -71,7 +73,6 @@ def device_for(target: Target | None) -> torch.device:
         return torch.device("mps")
     if target is None or target.backend == "cpu":
         return torch.device("cpu")
-    fix = "add --emulate to run that target's source on the CPU, or leave out --target"
     if target.backend == "metal":
         raise error("--target metal needs an Apple GPU, and torch finds none", fix)
     names = ", ".join(dict.fromkeys(each.name for each in present if each))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Generator
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from garrison_dsl.errors import error
@@ -19,13 +19,21 @@ def check_writable(path: str) -> None:
 
 def write_whole(path: str, data: bytes) -> None:
     """Written aside and renamed, so that an interruption leaves an older file whole."""
-    with _folder_beside(path) as folder:
-        aside = folder / "output"
-        with aside.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(os.path.realpath(path))
+    write_together({path: data})
+
+
+def write_together(files: Mapping[str, bytes]) -> None:
+    """None is replaced until all are written, so that a full disk cannot leave a mix of old and new."""
+    with ExitStack() as folders:
+        written = {}
+        for path, data in files.items():
+            written[path] = folders.enter_context(_folder_beside(path)) / "output"
+            with written[path].open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, aside in written.items():
+            aside.replace(os.path.realpath(path))
 
 
 @contextmanager
@@ -33,7 +41,7 @@ def _folder_beside(path: str) -> Generator[Path]:
     destination = Path(os.path.realpath(path))
     try:
         # Renaming onto a device or a pipe would replace it.
-        if destination.exists() and not destination.is_file():
+        if path.endswith(os.sep) or (destination.exists() and not destination.is_file()):
             raise error(f"cannot write '{path}': it is not a regular file", "name a file")
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".garrison-") as folder:
             yield Path(folder)

@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not (arguments.spec or arguments.imported or arguments.export):
         raise error("there is nothing to do", "name a spec to tune, or give --import or --export")
+    if (arguments.dump or arguments.replay) and not arguments.spec:
+        raise error("--dump and --replay need a spec", "name one; --export and --import move the stored records")
     if arguments.budget < 1:
         raise error(f"--budget is {arguments.budget}", "give 1 or more")
     for path in filter(None, (arguments.dump, arguments.export)):

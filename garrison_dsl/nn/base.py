@@ -18,7 +18,7 @@ from garrison_dsl.nn.kernels import FLOATS
 from garrison_dsl.nn.weight import Weight
 from garrison_dsl.spec import loads
 from garrison_dsl.tensors import Format, QuantizedTensor
-from garrison_dsl.tensors.binding import checked_shape, common_device, describe
+from garrison_dsl.tensors.binding import checked_shape, common_device, describe, is_dense
 from garrison_dsl.tensors.codes import code_dtype, torch_dtype
 
 
@@ -53,8 +53,8 @@ class QuantizedLayer(torch.nn.Module):
         self._handle = operators.handle_for(self._weight)
 
     def _checked_input(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor) or x.dtype not in FLOATS or not x.dim() or x.shape[-1] != self.in_features:
-            fix = f"give a bfloat16, float16 or float32 tensor of shape [..., {self.in_features}]"
+        if not is_dense(x) or x.dtype not in FLOATS or not x.dim() or x.shape[-1] != self.in_features:
+            fix = f"give a dense bfloat16, float16 or float32 tensor of shape [..., {self.in_features}]"
             raise error(f"the input of this {type(self).__name__} cannot be {describe(x)}", fix)
         device = x.device
         if device != self._handle.device:
@@ -117,7 +117,8 @@ class QuantizedLayer(torch.nn.Module):
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
     def _load_fields(self, given: dict[str, Tensor], name: str, assign: bool) -> None:
-        old, home = self.weight, next(iter(given.values())).device
+        old = self.weight
+        home = getattr(next(iter(given.values())), "device", old.device)  # `bind` refuses what is not a tensor
         kept = {field: tensor.to(home) for field, tensor in old.fields.items() if field not in given}
         new = old.format.bind(kept | given, old.shape, name=name)
         if assign:

@@ -67,5 +67,7 @@ class QuantExperts(QuantizedLayer):
             message = f"the input {describe(x)} does not go with the ids {describe(ids)}"
             raise error(message, "for ids [..., J], give an input [..., K] or [..., J, K]")
         rows = x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
-        y = self._product(rows, ids.reshape(rows.shape[0], slots).int())
+        if ids.dtype == torch.int64:
+            ids = ids.clamp(-1, self.num_experts).int()  # or 2^32 would wrap round to expert 0
+        y = self._product(rows, ids.reshape(rows.shape[0], slots))
         return y.view(*ids.shape, self.out_features)

@@ -16,14 +16,14 @@ from garrison_dsl.passes.pipeline import lower
 from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
-from garrison_dsl.tensors.binding import checked_shape
+from garrison_dsl.tensors.binding import checked_shape, is_dense
 
 _SOURCES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
 class Format(tensors.Format):
     def quantize(self, tensor: torch.Tensor) -> tensors.QuantizedTensor:
-        on_gpu = isinstance(tensor, torch.Tensor) and (tensor.is_cuda or tensor.is_mps)
+        on_gpu = is_dense(tensor) and (tensor.is_cuda or tensor.is_mps)
         if on_gpu and tensor.is_floating_point() and self.ir.encode:
             return quantize_on(machine_for(tensor.device), self, tensor)
         return super().quantize(tensor)

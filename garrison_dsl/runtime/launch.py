@@ -32,7 +32,14 @@ def add_value(values: Values, name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         if value.requires_grad:
             value = value.detach()
-        if not value.is_contiguous() or value.data_ptr() % 16 or value.is_neg():
+        try:
+            address = value.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address and value.numel():
+            fix = "give a dense tensor with values, not a sparse, meta, traced or freed one; to trace, use gq.nn"
+            raise error(f"'{name}' has no memory that a kernel could read", fix)
+        if address % 16 or not value.is_contiguous() or value.is_neg():
             value = _dense_copy(value)
     values[name] = value
 

@@ -8,7 +8,7 @@ import os
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.instructions import Family
@@ -105,8 +105,8 @@ def store(record: Record) -> None:
         raise error(message, "set GARRISON_CACHE_DIR to a writable folder with free space") from None
 
 
-def _record(key: dict[str, str], kernel: str, tiling: dict[str, int], microseconds: float) -> Record:
-    numbers = {name: int(value) for name, value in tiling.items() if name != "family"}
+def _record(key: dict[str, Any], kernel: Any, tiling: dict[str, Any], microseconds: Any) -> Record:
+    numbers: dict[str, Any] = {name: int(value) for name, value in tiling.items() if name != "family"}
     family = next((each for each in get_args(Family) if each == tiling["family"]), None)
     texts = {name: str(value) for name, value in key.items()}
     return Record(Key(**texts), str(kernel), Tiling(**numbers, family=family), float(microseconds))

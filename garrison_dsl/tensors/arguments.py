@@ -15,7 +15,7 @@ from garrison_dsl.ir.kernels import Kernel, Tensor
 from garrison_dsl.ir.text import brackets, show, show_tensor
 from garrison_dsl.ir.types import IntType, default_word
 from garrison_dsl.language import check_kernel_at
-from garrison_dsl.tensors.binding import common_device, describe, holds_words
+from garrison_dsl.tensors.binding import bind_fields, common_device, describe, holds_words, is_dense
 from garrison_dsl.tensors.codes import torch_dtype
 from garrison_dsl.tensors.quantized import QuantizedTensor
 
@@ -128,6 +128,8 @@ def _checked(argument: Tensor, value: object) -> Value:
             raise mismatch("give a quantized tensor, from the format's quantize or bind")
         if value.format.ir is not argument.format and value.format.ir != argument.format:
             raise mismatch("quantize or bind it with the kernel's format, or change the kernel to take this one")
+        if "" not in value.fields:  # a prepared argument's stand-in has no fields to check
+            bind_fields(argument.format, value.fields, value.shape, argument.name)  # they may have been replaced
     elif not argument.shape and isinstance(value, Real):
         if not isinstance(element, IntType):
             return float(value)
@@ -137,7 +139,7 @@ def _checked(argument: Tensor, value: object) -> Value:
         raise error(f"'{argument.name}' must be {element}, but it is {value}", fix, argument.span)
     else:
         word = default_word(element)
-        if not isinstance(value, torch.Tensor) or not holds_words(value, word):
+        if not is_dense(value) or not holds_words(value, word):
             packing = "" if word == element else f" that holds the {element.bits}-bit codes, packed along its last axis"
             raise mismatch(f"give {'' if argument.shape else 'a number or '}a tensor of dtype {word}{packing}")
         value = value if value.dtype == torch_dtype(word) else value.view(torch_dtype(word))

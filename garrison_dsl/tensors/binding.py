@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -50,6 +51,11 @@ def bind_fields(format: Format, fields: Mapping[str, Tensor], shape: tuple[int, 
     return {member.name: _canonical(storage, member, fields[member.name]) for member in format.members}
 
 
+def is_dense(value: object) -> TypeGuard[Tensor]:
+    """With any strides, but neither sparse nor nested."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def holds_words(tensor: Tensor, word: ElementType) -> bool:
     """Whether the tensor's dtype is `word`'s, or one that may stand for it."""
     if isinstance(word, FloatType) and word.bits == 8 and tensor.dtype == torch.uint8:
@@ -67,8 +73,10 @@ def common_device(devices: Mapping[str, torch.device]) -> torch.device:
 
 
 def describe(value: object) -> str:
-    if isinstance(value, Tensor):
+    if is_dense(value):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, Tensor):
+        return "a nested tensor" if value.is_nested else f"a tensor of layout {value.layout}"
     return f"a value of type {type(value).__name__}"
 
 
@@ -76,8 +84,8 @@ def _mismatch(
     storage: Storage, shape: tuple[int, ...], member: Member, given: object, prefix: str
 ) -> Diagnostic | None:
     word, wanted = storage.stored(member).word, stored_shape(storage, member)
-    if not isinstance(given, Tensor):
-        fix = "give a torch.Tensor"
+    if not is_dense(given):
+        fix = "give a dense torch.Tensor"
     elif not holds_words(given, word):
         same_width = given.element_size() * 8 == word.bits
         fix = f"give a tensor of dtype {word}" + (f": .view(torch.{word}) if its bits are right" if same_width else "")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from garrison_dsl.errors import error
 from garrison_dsl.ir import formats
-from garrison_dsl.tensors.binding import bind_fields, checked_shape, describe
+from garrison_dsl.tensors.binding import bind_fields, checked_shape, describe, is_dense
 from garrison_dsl.tensors.chunks import working_device
 from garrison_dsl.tensors.encoding import encode
 from garrison_dsl.tensors.slots import Slots
@@ -33,9 +33,11 @@ class Format:
 
     def quantize(self, tensor: Tensor) -> QuantizedTensor:
         """Encode a float tensor on its own device. Axes before the format's own are quantized independently."""
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
-            fix = "give a float32, float16 or bfloat16 tensor; for one that is already quantized, use bind"
+        if not is_dense(tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
+            fix = "give a dense float32, float16 or bfloat16 tensor; for one that is already quantized, use bind"
             raise error(f"cannot quantize {describe(tensor)}", fix)
+        if tensor.is_meta:
+            raise error("a tensor on the meta device has no values to quantize", "load its values first")
         shape = checked_shape(self.ir, tensor.shape)
         return QuantizedTensor(self, encode(self.ir, tensor), shape)
 

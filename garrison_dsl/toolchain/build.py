@@ -36,6 +36,7 @@ _TILELANG = threading.Lock()  # its builder keeps global state
 def source_of(program: Program, target: Target) -> DeviceSource:
     def write(path: Path) -> None:
         with _TILELANG:
+            _import_tilelang()
             path.write_text(json.dumps(dataclasses.asdict(frontend.device_source(program, target))))
 
     stored = json.loads(cached(_source_key(program, target), ".json", write).read_text())
@@ -96,6 +97,15 @@ def host_source(program: Program, target: Target) -> tuple[str, list[str]]:
 
 def includes() -> list[str]:
     return [f"-I{INCLUDE_DIR}", f"-I{_ffi_headers()}"]
+
+
+def _import_tilelang() -> None:
+    """It makes a cache folder of its own, by default in the home folder, which a container may not let it."""
+    try:
+        importlib.import_module("tilelang")
+    except OSError as cause:
+        fix = "if that is its cache, set TILELANG_CACHE_DIR to a writable folder; otherwise install it again"
+        raise error(f"TileLang cannot be loaded: {cause}", fix) from None
 
 
 def _source_key(program: Program, target: Target) -> list[str]:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
@@ -34,9 +35,12 @@ def build_all(programs: Iterable[Program], target: Target) -> None:
         def supervise(share: list[Program]) -> None:
             environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
             command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
-            with subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
-            ) as worker:
+            with (
+                suppress(OSError),
+                subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
+                ) as worker,
+            ):
                 assert worker.stdin and worker.stdout
                 pickle.dump((share, target), worker.stdin)
                 worker.stdin.close()

@@ -20,6 +20,7 @@ _PIP_PACKAGES = {"nvcc": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
 def host_compiler() -> str:
     wanted = os.environ.get("CXX") or "g++"
     if found := shutil.which(wanted):
+        identity(found)  # refuses what is not a compiler
         return found
     raise error(f"the C++ compiler '{wanted}' was not found", "install g++, or name another compiler in CXX")
 
@@ -37,9 +38,13 @@ def cuda_tool(name: str) -> str:
 
 def run_tool(command: list[str], input: str | None = None) -> str:
     """What the tool prints on standard output."""
-    done = subprocess.run(command, input=input, capture_output=True, text=True)
+    try:
+        done = subprocess.run(command, input=input, capture_output=True, text=True, errors="replace")
+    except OSError as cause:
+        message = f"cannot start '{command[0]}': {cause.strerror}"
+        raise error(message, "install it again, or name another in CXX or CUDA_HOME") from None
     if done.returncode:
-        report = "\n".join(done.stderr.strip().splitlines()[:20])
+        report = "\n".join(done.stderr.strip().splitlines()[:20]) or f"its exit code was {done.returncode}"
         fix = "check that the compiler works and that the disk has room; if so, report this with the spec"
         raise error(f"{Path(command[0]).name} failed:\n{report}", fix)
     return done.stdout
@@ -47,7 +52,9 @@ def run_tool(command: list[str], input: str | None = None) -> str:
 
 @cache
 def identity(tool: str) -> str:
-    return run_tool([tool, "--version"])
+    if version := run_tool([tool, "--version"]):
+        return version
+    raise error(f"'{tool}' is not a compiler: it prints no version", "check CXX and CUDA_HOME")
 
 
 @cache

@@ -34,6 +34,11 @@ def test_any_leading_axes(leading):
     assert (y.shape, x.grad.shape) == ((*leading, 2, N), x.shape)
 
 
+def test_an_id_too_large_for_int32_is_no_expert():
+    y = make()(torch.ones(1, K, dtype=torch.bfloat16), torch.tensor([[1, 2**32 + 1, -(2**32), E]]))
+    assert y.any(-1).tolist() == [[True, False, False, False]]
+
+
 def test_experts_compile_and_warm_up():
     layer = make()
     gq.nn.warmup(layer, 3, dtype=torch.bfloat16, backward=True, experts_per_token=2)

@@ -137,6 +137,10 @@ def test_the_command_dumps_replays_exports_and_imports(clock, monkeypatch, tmp_p
         ('{"version": 1, "rec', "not a whole file"),
         (json.dumps({"version": 2}), "of version 2"),
         ("[]", "not a whole file"),
+        (
+            '{"version": 1, "records": [{"key": {}, "kernel": "", "tiling": {"stages": 1e999}, "microseconds": 1}]}',
+            "not a whole file",
+        ),
     ],
 )
 def test_a_bad_file_of_records(tmp_path, text, message):

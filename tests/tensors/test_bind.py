@@ -63,7 +63,7 @@ def test_a_transposed_field_points_at_its_declaration():
         ({"q": Q}, (64, 256), "no tensor was given for 's'"),
         ({"q": Q, "s": S, "z": S}, (64, 256), "there is no field 'z'"),
         ({"q": Q, "s": S.float()}, (64, 256), "give a tensor of dtype float16"),
-        ({"q": Q, "s": 1.0}, (64, 256), "give a torch.Tensor"),
+        ({"q": Q, "s": 1.0}, (64, 256), "give a dense torch.Tensor"),
         ({"q": Q, "s": S.to("meta")}, (64, 256), "'q' is on cpu, but 's' is on meta"),
         ({"q": Q, "s": S}, (64, 512), r"(?s)'q' must be uint8\[64, 256\].*'s' must be float16\[64, 16\]"),
         ({"q": Q, "s": S}, (64, 2.5), "not a sequence of integers"),
