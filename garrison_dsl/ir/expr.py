@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 from garrison_dsl.ir.types import ElementType, IntType
@@ -18,6 +18,7 @@ REAL_FUNCTIONS = (
     *("floor", "ceil", "round", "exp", "exp2", "log", "sqrt"),
     *("tanh", "erf", "sigmoid", "silu", "gelu", "gelu_tanh"),
 )
+LONGEST_CHAIN = 16
 
 INTEGER_OPS: dict[str, Callable[..., int]] = {
     "+": operator.add,
@@ -318,19 +319,26 @@ def op(name: str, *operands: Expr | int | float) -> Expr:
     return built
 
 
+def chain(name: str, operands: Sequence[Expr]) -> Expr:
+    """The operands joined from left to right. A long run is joined in halves, so that the tree stays shallow."""
+    if len(operands) > LONGEST_CHAIN:
+        middle = len(operands) // 2
+        return op(name, chain(name, operands[:middle]), chain(name, operands[middle:]))
+    return reduce(partial(op, name), operands)
+
+
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node once, children before their parents."""
     seen: set[Expr] = set()
-
-    def visit(expr: Expr) -> Iterator[Expr]:
-        if expr not in seen:
-            seen.add(expr)
-            for child in expr.children:
-                yield from visit(child)
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        expr, children_done = pending.pop()
+        if children_done:
             yield expr
-
-    for root in roots:
-        yield from visit(root)
+        elif expr not in seen:
+            seen.add(expr)
+            pending.append((expr, True))
+            pending += [(child, False) for child in reversed(expr.children)]
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from garrison_dsl.ir.expr import COMPARISONS, INTEGER_OPS, Expr, Int, Op, op, substitute, walk
+from garrison_dsl.ir.expr import COMPARISONS, INTEGER_OPS, LONGEST_CHAIN, Expr, Int, Op, chain, op, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Var
 from garrison_dsl.ir.ranges import interval
+
+_MOST_TRIALS = 8  # each trial takes time in step with the expression, so their number must not grow with it
 
 
 @dataclass(frozen=True)
@@ -20,18 +22,22 @@ class Linear:
 
     @staticmethod
     def of(expr: Expr) -> Linear:
-        match expr:
-            case Int(value):
-                return Linear({}, value)
-            case Op("+", (a, b)):
-                return Linear.of(a).plus(Linear.of(b))
-            case Op("-", (a, b)):
-                return Linear.of(a).plus(Linear.of(b).times(-1))
-            case Op("neg", (a,)):
-                return Linear.of(a).times(-1)
-            case Op("*", (a, Int(factor))) | Op("*", (Int(factor), a)):
-                return Linear.of(a).times(factor)
-        return Linear({expr: 1})
+        terms: dict[Expr, int] = {}
+        constant, pending = 0, [(expr, 1)]
+        while pending:
+            part, factor = pending.pop()
+            match part:
+                case Int(value):
+                    constant += value * factor
+                case Op("+" | "-" as name, (a, b)):
+                    pending += [(b, factor if name == "+" else -factor), (a, factor)]
+                case Op("neg", (a,)):
+                    pending.append((a, -factor))
+                case Op("*", (a, Int(by))) | Op("*", (Int(by), a)):
+                    pending.append((a, factor * by))
+                case _:
+                    terms[part] = terms.get(part, 0) + factor
+        return Linear({term: factor for term, factor in terms.items() if factor}, constant)
 
     def plus(self, other: Linear) -> Linear:
         terms = {term: self.terms.get(term, 0) + other.terms.get(term, 0) for term in self.terms | other.terms}
@@ -53,10 +59,15 @@ class Linear:
 
     @property
     def expr(self) -> Expr:
-        total: Expr = Int(0)
-        for term, factor in sorted(self.terms.items(), key=lambda item: -item[1]):
-            total = total + term * factor if factor > 0 else total - term * -factor
-        return total + self.constant if self.constant >= 0 else total - -self.constant
+        terms = sorted(self.terms.items(), key=lambda item: -item[1])
+        added = [term * factor for term, factor in terms if factor > 0]
+        taken = [term * -factor for term, factor in terms if factor < 0]
+        total = chain("+", added) if added else Int(max(self.constant, 0))
+        for term in taken if len(taken) <= LONGEST_CHAIN else [chain("+", taken)]:
+            total = total - term
+        if self.constant < 0:
+            return total - -self.constant
+        return total + self.constant if added else total
 
 
 @lru_cache(maxsize=1 << 16)
@@ -97,6 +108,7 @@ def _simplify_operation(expr: Op) -> Expr:
     return expr
 
 
+@lru_cache(maxsize=1 << 16)
 def _divide(dividend: Expr, divisor: int) -> tuple[Expr, Expr]:
     """The floored quotient and the remainder."""
     whole, rest = Linear.of(dividend).split(divisor)
@@ -154,6 +166,8 @@ def grain(expr: Expr, axis: Axis) -> int:
         return 0
     divisions = (each.args[1] for each in walk(expr) if isinstance(each, Op) and each.name == "//")
     lengths = {each.value for each in divisions if isinstance(each, Int) and each.value <= 1 << 24}
+    if len(lengths) > _MOST_TRIALS:
+        lengths = {math.gcd(*lengths)}
     runs = {run for length in lengths for small in _small_divisors(length) for run in (small, length // small)}
     return next((run for run in sorted(runs, reverse=True) if is_constant_over(expr, axis, run)), 1)
 
