@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from garrison_dsl.errors import Error, Span, error
 from garrison_dsl.ir import expr as E
 from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.ir.types import ElementType, IntType
+from garrison_dsl.ir.types import ElementType
 from garrison_dsl.language import limits, tree
 from garrison_dsl.language.constants import fold_literal
 from garrison_dsl.language.element_types import CONSTRUCTORS, construct
+from garrison_dsl.language.magnitudes import magnitude
 from garrison_dsl.language.report import counted, each
 from garrison_dsl.language.scope import AppliedFormat, ParameterValue, Scope, Template
 
@@ -34,7 +34,7 @@ class _Traits:
     nodes: int
     constant: bool  # an integer that is known once the sizes are
     subscript: bool  # made only of what a subscript may be made of
-    magnitude: int  # a size that an integer can reach, with indices and sizes counted as 1
+    magnitude: int  # a size that an integer can reach, with all that is not a literal counted as 1
 
 
 class Expressions:
@@ -192,7 +192,7 @@ class Expressions:
                 subscript=constant
                 or isinstance(expr, E.Index | E.FieldValue | E.Read | E.Segment)
                 or (linear and all(t.subscript for t in inner)),
-                magnitude=_magnitude(expr, [t.magnitude for t in inner]) if expr.integer else 0,
+                magnitude=magnitude(expr, [t.magnitude for t in inner]) if expr.integer else 0,
             )
         return self._traits[expr]
 
@@ -207,22 +207,6 @@ def check_operands(name: str, args: tuple[E.Expr, ...], span: Span | None) -> No
         if first < 0 or not 0 < count < 64 or first + count > 64:
             message = f"cannot extract {counted(count, 'bit')} starting at bit {first}"
             raise error(message, "take 1 to 63 bits from among bits 0 to 63", span)
-
-
-def _magnitude(expr: E.Expr, inner: list[int]) -> int:
-    match expr:
-        case E.Int(value):
-            return abs(value)
-        case E.FieldValue(_, IntType() as element) | E.Round(IntType() as element) | E.Bitcast(IntType() as element):
-            # Any arithmetic at all could overflow the widest int64, so it is taken on trust.
-            return element.largest if element.bits < 64 else 1
-        case E.Op("+" | "-"):
-            return sum(inner)
-        case E.Op("*"):
-            return math.prod(inner)
-        case E.Op("neg" | "abs" | "where"):
-            return max(inner)
-    return 1
 
 
 def _integer(value: E.Expr, function: str, syntax: tree.Expression) -> E.Expr:

@@ -12,6 +12,7 @@ from garrison_dsl.ir.formats import Field, Format, Member, Struct
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show
 from garrison_dsl.language import limits
+from garrison_dsl.language.magnitudes import check_format_integers
 from garrison_dsl.language.report import counted, each
 from garrison_dsl.language.sizes import TRIAL_SIZES, Sizes, at_sizes, naming_sizes, require_at_some, sizes_in
 from garrison_dsl.language.slot_checks import check_injective, check_sharing
@@ -29,6 +30,7 @@ def check_format(format: Format, assignment_spans: Mapping[str, Span]) -> None:
 
     everything = format_expressions(format)
     require(partial(_check_defined, format), everything)
+    check_format_integers(format, [1] * len(format.indices))
     each(
         lambda member: require(partial(_check_lower_bounds, format, member), [*member.subscripts, *_bounds(format)]),
         _all_members(format.members),
@@ -63,6 +65,7 @@ def _check_at(format: Format, shape: tuple[int, ...]) -> None:
     with naming_sizes(sizes):
         if uses_sizes:
             _check_defined(format, sizes)
+        check_format_integers(format, shape)
         if uses_sizes and all(sizes.values()):
             each(lambda member: _check_lower_bounds(format, member, sizes), _all_members(format.members))
             _check_slots(format, {}, sizes)

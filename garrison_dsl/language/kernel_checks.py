@@ -10,6 +10,7 @@ from garrison_dsl.ir import expr as E
 from garrison_dsl.ir.kernels import Definition, Kernel, Tensor
 from garrison_dsl.ir.text import show
 from garrison_dsl.language.format_checks import check_format_at, format_expressions
+from garrison_dsl.language.magnitudes import check_definition_integers
 from garrison_dsl.language.report import each
 from garrison_dsl.language.searches import find_outside
 from garrison_dsl.language.sizes import (
@@ -77,6 +78,7 @@ def check_kernel_at(kernel: Kernel, sizes: Mapping[str, int]) -> None:
         for definition in (*kernel.lets, kernel.output):
             if all(shapes[definition.tensor.name]):
                 at_sizes(definition.value, sizes, definition.tensor.span)
+                check_definition_integers(definition, tensors, sizes, definition.tensor.span)
                 for read, axis, ranges in _doubtful_subscripts(definition, tensors):
                     tensor = tensors[read.tensor]
                     if all(E.constant(size, sizes) for size in ranges.values()):

@@ -13,6 +13,7 @@ from garrison_dsl.ir.types import IntType
 from garrison_dsl.language import limits, tree
 from garrison_dsl.language.expressions import Expressions
 from garrison_dsl.language.kernel_checks import check_gemm, check_reads, static_sizes
+from garrison_dsl.language.magnitudes import check_definition_integers
 from garrison_dsl.language.report import BROKEN, Broken, Report, choose_from, counted, each
 from garrison_dsl.language.scope import FileScope, Scope, Unusable
 from garrison_dsl.language.signatures import make_tensor, resolve_parameter, size_names
@@ -34,7 +35,7 @@ class _KernelResolver(Expressions):
         self.lets: list[Definition] = []
         self.pins: dict[tuple[str, str], Pin] = {}
         self.indices: tuple[str, ...] = ()  # the output's
-        self.sums: set[E.Sum] = set()
+        self.sums: dict[tuple[str, E.Expr], E.Sum] = {}
         self.read_spans: dict[E.Read, Span] = {}
 
     def resolve(self) -> Kernel:
@@ -54,8 +55,8 @@ class _KernelResolver(Expressions):
                 else:
                     assigned = True
                     value = self.value(statement.value)
-        if isinstance(output, Tensor) and isinstance(value, E.Expr):
-            self.report.attempt(check_reads, Definition(output, self.indices, value), self.tensors, self.read_spans)
+                    if isinstance(output, Tensor):
+                        self._check(Definition(output, self.indices, value), statement.value.span)
         self.report.finish()
         assert isinstance(output, Tensor) and isinstance(value, E.Expr)
 
@@ -101,13 +102,15 @@ class _KernelResolver(Expressions):
         index = syntax.over[0]
         with self._with_indices([index]):
             body = self.value(syntax.body)
+        if (index.text, body) in self.sums:
+            return self.sums[index.text, body]
         if any(isinstance(inner, E.Sum) for inner in E.walk(body)):
             raise error("sums do not nest", "compute the inner sum in a kernel of its own", syntax.span)
         total = E.Sum(index.text, self._extent(index, body), body)
-        self.sums.add(total)
-        if len(self.sums) > limits.KERNEL_SUMS:
+        if len(self.sums) == limits.KERNEL_SUMS:
             raise error(f"a kernel has at most {limits.KERNEL_SUMS} sums", "split it into two kernels", syntax.span)
         check_gemm(total, self.indices, syntax.body.span)
+        self.sums[index.text, body] = total
         return total
 
     def _signature(self) -> Tensor | Broken:
@@ -167,6 +170,9 @@ class _KernelResolver(Expressions):
             self.tensors[tensor.name] = tensor
 
     def _let_tensor(self, let: tree.Let, type: tree.Type) -> Tensor:
+        if len(self.lets) == limits.KERNEL_LET_TENSORS:
+            message = f"a kernel has at most {limits.KERNEL_LET_TENSORS} let tensors"
+            raise error(message, "drop the types of some, so that they only name expressions", let.name.span)
         indices = [index for index in type.subscripts if isinstance(index, tree.Name)]
         names = tuple(index.text for index in indices)
         if len(set(names)) != len(type.subscripts) or any(name in self.sizes for name in names):
@@ -182,8 +188,12 @@ class _KernelResolver(Expressions):
         shape = each(lambda index: self._extent(index, value), indices)
         tensor = make_tensor(let.name, type, shape, self.scope.file, self.sizes, written=True)
         self.lets.append(Definition(tensor, names, value))
-        check_reads(self.lets[-1], self.tensors, self.read_spans)
+        self._check(self.lets[-1], let.value.span)
         return tensor
+
+    def _check(self, definition: Definition, span: Span) -> None:
+        check_reads(definition, self.tensors, self.read_spans)
+        check_definition_integers(definition, self.tensors, dict.fromkeys(self.sizes, 1), span)
 
     def _pins(self, pins: tree.Pins) -> None:
         target = pins.target.text

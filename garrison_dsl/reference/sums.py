@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from garrison_dsl.ir.expr import Expr, Index, Op, Read, Real, Sum, constant, rewrite, walk
+from garrison_dsl.ir.expr import Expr, Index, Op, Read, Real, Sum, chain, constant, rewrite, walk
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.reference.magnitudes import MagnitudeArithmetic, magnitude_covers
 from garrison_dsl.reference.reads import Call, IntervalReads, Reads
@@ -94,12 +94,14 @@ def _factors(expr: Expr, operation: str = "*") -> Iterator[Factor]:
 
 
 def _product(factors: Sequence[Factor]) -> Expr:
-    product, *multipliers = [factor for operation, factor in factors if operation == "*"] or [Real(1.0)]
-    for factor in multipliers:
-        product = Op("*", (product, factor))
-    for factor in (factor for operation, factor in factors if operation == "/"):
-        product = Op("/", (product, factor))
-    return product
+    """In reals, because a product of integers need not fit int64."""
+    reals = [
+        (operation, Op("*", (Real(1.0), each)) if each.integer and len(factors) > 1 else each)
+        for operation, each in factors
+    ]
+    above, below = ([each for operation, each in reals if operation == wanted] for wanted in "*/")
+    product = chain("*", above or [Real(1.0)])
+    return Op("/", (product, chain("*", below))) if below else product
 
 
 def _row_groups(

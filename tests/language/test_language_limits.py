@@ -35,6 +35,11 @@ def with_sums(count):
     return f"kernel f(x: int8[K], w: int8[N, K]) -> y: int8[N] {{ {sums} y[n] = s0 }}"
 
 
+def with_let_tensors(count):
+    lets = "".join(f"let t{i + 1}: int8[n] = t{i}[n];" for i in range(count))
+    return f"kernel f(t0: int8[N]) -> y: int8[N] {{ {lets} y[n] = 1 }}"
+
+
 def nested_structs(count):
     return with_body("".join(f"s{i}: struct[n % 2] {{" for i in range(count)) + "b: int8" + "}" * count + "decode q")
 
@@ -52,6 +57,7 @@ LIMITS = {
     "fields": (lambda count: with_body("".join(f"a{i}: int8;" for i in range(1, count)) + "decode q"), 32, "32 fields"),
     "subscripts": (lambda count: with_body(f"a: int8[{', '.join('0' * count)}]; decode q"), 8, "8 subscripts"),
     "arguments": (with_arguments, 32, "32 arguments"),
+    "let tensors": (with_let_tensors, 32, "32 let tensors"),
     "sums": (with_sums, 4, "4 sums"),
     "bytes": (lambda count: with_body("decode q").ljust(count * 1024), 256, "256 KiB"),
 }
