@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from garrison_dsl.export.interface import ALIGNMENT, Argument, Interface, Variant
 from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, constant, op, substitute
-from garrison_dsl.ir.lowered import INT32_MAX
+from garrison_dsl.ir.lowered import INT32_MAX, Register
 from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
 from garrison_dsl.ir.plan import ORDER, product
 from garrison_dsl.ir.program import Program, Scratch
@@ -139,12 +139,13 @@ class _Writer:
         return starts, end
 
     def _launch(self, program: Program, places: dict[str, str], known: dict[Expr, Expr]) -> Iterator[str]:
-        named, blocks = {**known, Size(BLOCKS): Size("blocks")}, substitute(program.blocks, known)
+        # Registers, because a Size could have the name of one of the spec's.
+        named, blocks = {**known, Size(BLOCKS): Register("blocks", "int64")}, substitute(program.blocks, known)
         yield f"if (const int64_t blocks = {self._c(blocks)}) {{"
         for number, (key, value) in enumerate(program.derived):
             yield f"  const int64_t derived{number} = {self._c(substitute(value, named))};"
             yield f'  if (derived{number} > {_MOST_INDEX}) return gq_fail("the call is too large; split the batch");'
-            named[Size(key)] = Size(f"derived{number}")
+            named[Size(key)] = Register(f"derived{number}", "int64")
         values = [places.get(each.key) or self._c(substitute(Size(each.key), named)) for each in program.parameters]
         values += [
             "blocks",
@@ -180,7 +181,7 @@ def _c_integer(expr: Expr) -> str:
     match expr:
         case Int(value):
             return f"int64_t({value})"
-        case Size(name):
+        case Size(name) | Register(name):
             return name
         case Op("cdiv", (a, b)):
             return _c_integer((a + b - 1) // b)
