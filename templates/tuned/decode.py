@@ -68,23 +68,20 @@ class Decoder:
         blob = context.blob_at(stage, gemm, context.warp // 4 * 2 + half)
         # Stand in for the lane whose rows, once transposed, are the ones that the instruction expects here.
         stand_in = body.let("stand_in", (lane // 8 + lane // 4 % 2 * 4) * 4 + lane % 4)
-        decoded = body.array("decoded", 32, "uint32")
         for quarter in range(4):
-            with body.when(op("==", context.warp % 4, quarter)), body.loop("unit", 4, "unroll") as unit:
+            # One chain, or the compiler would keep the old fragments alive for a warp that takes no branch.
+            test = body.condition(op("==", context.warp % 4, quarter))
+            header = (f"if {test}", f"elif {test}", f"elif {test}", "else")[quarter]
+            with body.block(header), body.loop("unit", 4, "unroll") as unit:
                 registers = self.plan.recipes[gemm].registers[8 * quarter : 8 * quarter + 8]
-                for number, value in enumerate(
-                    self._read(registers, piece, gemm, blob, step * 2 + half, unit, stand_in)
-                ):
-                    body.assign(body.at(decoded, unit * 8 + number), value, "uint32")
-        with body.loop("unit", 4, "unroll") as unit, body.loop("chunk", 4, "unroll") as chunk:
-            even, odd = (
-                word("transpose", Register(body.at(decoded, unit * 8 + chunk * 2 + i), "uint32")) for i in range(2)
-            )
-            pairs = [word("permute", even, odd, order) for order in (0x5410, 0x7632)]
-            body.share(*pairs)
-            for upper, pair in enumerate(pairs):
-                index = self.index(gemm * 2 + chunk // 2, half * 16 + unit * 4 + upper * 2 + chunk % 2)
-                body.assign(body.at(self.fragments, index), pair, "uint32")
+                values = self._read(registers, piece, gemm, blob, step * 2 + half, unit, stand_in)
+                for chunk in range(4):
+                    even, odd = (word("transpose", value) for value in values[2 * chunk : 2 * chunk + 2])
+                    pairs = [word("permute", even, odd, order) for order in (0x5410, 0x7632)]
+                    body.share(*pairs)
+                    for upper, pair in enumerate(pairs):
+                        index = self.index(gemm * 2 + chunk // 2, half * 16 + unit * 4 + upper * 2 + chunk % 2)
+                        body.assign(body.at(self.fragments, index), pair, "uint32")
 
     def _read(
         self, exprs: Sequence[Expr], piece: Piece, gemm: int, blob: Expr, row_block: Expr, warp: Expr, lane: Expr

@@ -51,14 +51,14 @@ class Reduction:
         body, start = self.body, self._start(block)
         with body.loop("packet", self.packets, "unroll") as packet:
             sums = body.address(self.totals, packet * self.width, "r")
-            body.do("send_tagged" if self.tagged else "write_partial", self._memory, self._index(start, packet), sums)
+            body.do("send_tagged" if self.tagged else "write_partial", *self._packet(start, packet), sums)
         if not self.tagged:
             body.do("tag_warp", self._memory, self._warp_tag(block))
 
     def _gather(self, first: Expr, count: Expr) -> None:
         """Small tiles wait on latency, so several senders' packets are read at once."""
         body, batch = self.body, min(self.packets, self.in_flight)
-        together = self.in_flight // batch if self.tagged else 1
+        together = min(self.in_flight // batch, 4) if self.tagged else 1
         with body.loop("round", op("cdiv", count, together)) as round_:
             if not self.tagged:
                 body.do("await_warp", self._memory, self._warp_tag(first + round_))
@@ -72,15 +72,15 @@ class Reduction:
                             total = body.at(self.totals, (part * batch + packet) * self.width + j)
                             body.line(f"{total} += {body.at(loaded, (packet + each * batch) * self.width + j)}")
                         if self.tagged:
-                            body.do("wipe_tag", self._memory, self._index(start, part * batch + packet))
+                            body.do("wipe_tag", *self._packet(start, part * batch + packet))
 
     def _read(self, starts: list[Expr], first: Expr, count: int) -> str:
         body = self.body
         loaded = body.array("loaded", len(starts) * count * self.width, "float32")
 
-        def place(each: int, packet: Expr) -> tuple[str, str, Expr]:
+        def place(each: int, packet: Expr) -> tuple[str, str, Expr, Expr]:
             to = body.address(loaded, (packet + each * count) * self.width, "w")
-            return to, self._memory, self._index(starts[each], first + packet)
+            return to, *self._packet(starts[each], first + packet)
 
         if not self.tagged:
             with body.loop("packet", count, "unroll") as packet:
@@ -104,8 +104,8 @@ class Reduction:
     def _start(self, block: Expr) -> Expr:
         return self.body.let("index", self._slot(block) + self.context.thread)
 
-    def _index(self, start: Expr, packet: Expr) -> Expr:
-        return start + packet * self.context.tiling.consumers
+    def _packet(self, start: Expr, number: Expr) -> tuple[str, Expr, Expr]:
+        return self._memory, start, number * self.context.tiling.consumers
 
     def _warp_tag(self, block: Expr) -> Expr:
         return self.body.let(

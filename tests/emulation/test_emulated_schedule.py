@@ -60,10 +60,10 @@ def test_waiting_for_one_bulk_copy_lands_no_other():
 def test_the_last_block_gathers_tagged_sums_and_wipes_the_tags():
     body = """
       float sums[2] = {float(blockIdx.x + 1), 10}, total = 0;
-      if (blockIdx.x < 2) return gq_send_tagged(out, 1 + blockIdx.x, sums);
+      if (blockIdx.x < 2) return gq_send_tagged(out, 1, blockIdx.x, sums);
       for (int block = 0; block < 2; ++block) {
-        while (gq_lacks_tag(sums, out, 1 + block)) {}
-        total += sums[0] * sums[1], gq_wipe_tag(out, 1 + block);
+        while (gq_lacks_tag(sums, out, 1, block)) {}
+        total += sums[0] * sums[1], gq_wipe_tag(out, 1, block);
       }
       out[0] = total;"""
     launch, out = kernel("int* out", body, threads=1), torch.zeros(12, dtype=torch.int32)

@@ -106,37 +106,42 @@ GQ_FN void gq_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 GQ_FN void gq_sync_consumers(int threads) { asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory"); }
 
 // Partial sums pass between blocks through L2, in packets of 16 bytes: four sums, or two and a tag.
-GQ_FN void gq_write_partial(void* partials, int index, const float* from) {
+// A constant offset becomes part of the instruction.
+GQ_FN const char* gq_packet(const void* partials, int start, int offset) {
+  return static_cast<const char*>(partials) + int64_t(start) * 16 + offset * 16;
+}
+
+GQ_FN void gq_write_partial(void* partials, int start, int offset, const float* from) {
   asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
-               :: "l"(static_cast<float*>(partials) + 4 * index), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
+               :: "l"(gq_packet(partials, start, offset)), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
                : "memory");
 }
 
-GQ_FN void gq_read_partial(float* to, const void* partials, int index) {
+GQ_FN void gq_read_partial(float* to, const void* partials, int start, int offset) {
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(static_cast<const float*>(partials) + 4 * index)
+               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(gq_packet(partials, start, offset))
                : "memory");
 }
 
 // In floats of 16, 32 or 64 bits, every part of the tag is a NaN, so no finite data left in the memory matches it.
 constexpr uint64_t gq_tag = 0x7ffd7fb5fff9ffa7;
 
-GQ_FN void gq_write_packet(void* partials, int index, uint64_t sums, uint64_t tag) {
+GQ_FN void gq_write_packet(void* partials, int start, int offset, uint64_t sums, uint64_t tag) {
   asm volatile("{.reg .b128 p; mov.b128 p, {%1, %2}; st.relaxed.gpu.global.b128 [%0], p;}"
-               :: "l"(static_cast<float*>(partials) + 4 * index), "l"(sums), "l"(tag) : "memory");
+               :: "l"(gq_packet(partials, start, offset)), "l"(sums), "l"(tag) : "memory");
 }
 
-GQ_FN void gq_send_tagged(void* partials, int index, const float* from) {
-  gq_write_packet(partials, index, uint64_t(gq_as_bits(from[1])) << 32 | gq_as_bits(from[0]), gq_tag);
+GQ_FN void gq_send_tagged(void* partials, int start, int offset, const float* from) {
+  gq_write_packet(partials, start, offset, uint64_t(gq_as_bits(from[1])) << 32 | gq_as_bits(from[0]), gq_tag);
 }
 
-GQ_FN void gq_wipe_tag(void* partials, int index) { gq_write_packet(partials, index, 0, 0); }
+GQ_FN void gq_wipe_tag(void* partials, int start, int offset) { gq_write_packet(partials, start, offset, 0, 0); }
 
 // The packet is read as one value, so its sums are those that were sent with its tag.
-GQ_FN int gq_lacks_tag(float* to, const void* partials, int index) {
+GQ_FN int gq_lacks_tag(float* to, const void* partials, int start, int offset) {
   uint64_t sums, tag;
   asm volatile("{.reg .b128 p; ld.relaxed.gpu.global.b128 p, [%2]; mov.b128 {%0, %1}, p;}"
-               : "=l"(sums), "=l"(tag) : "l"(static_cast<const float*>(partials) + 4 * index) : "memory");
+               : "=l"(sums), "=l"(tag) : "l"(gq_packet(partials, start, offset)) : "memory");
   to[0] = gq_as_float(uint(sums)), to[1] = gq_as_float(uint(sums >> 32));
   return tag != gq_tag;
 }
@@ -146,17 +151,17 @@ GQ_FN void gq_tag_warp(void* partials, int index) {
   gq_sync_warp();
   if (threadIdx.x % 32) return;
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
-  gq_write_packet(partials, index, 0, gq_tag);
+  gq_write_packet(partials, index, 0, 0, gq_tag);
 }
 
 GQ_FN void gq_await_warp(void* partials, int index) {
   uint64_t tag;
   do {
     asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
-                 : "=l"(tag) : "l"(static_cast<const float*>(partials) + 4 * index) : "memory");
+                 : "=l"(tag) : "l"(gq_packet(partials, index, 0)) : "memory");
   } while (tag != gq_tag);
   gq_sync_warp();
-  if (threadIdx.x % 32 == 0) gq_wipe_tag(partials, index);
+  if (threadIdx.x % 32 == 0) gq_wipe_tag(partials, index, 0);
 }
 
 // Reads what this kernel wrote earlier, so it must not go through the read-only cache.
