@@ -35,10 +35,20 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from garrison_dsl.cli.execution import device_for, run_and_compare
+    from garrison_dsl.runtime import plans
+    from garrison_dsl.runtime.machine import machine_for
     from garrison_dsl.tensors import random_inputs
+    from garrison_dsl.toolchain.parallel import build_all
 
     device, failures = torch.device("cpu") if arguments.emulate else device_for(target), 0
     print(f"on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}")
+    if not arguments.emulate:
+        own = machine_for(device).target
+        lowered = [
+            plans.emitted(options.request_for(case.kernel, own, options.sizes_for(case.kernel, SIZES), case.in_place))
+            for case in cases
+        ]
+        build_all((program for plan in lowered for program in (*plan.preparation, *plan.programs)), own)
     for case in cases:
         kernel = case.kernel
         sizes = options.sizes_for(kernel, SIZES)
