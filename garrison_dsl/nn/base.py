@@ -49,7 +49,7 @@ class QuantizedLayer(torch.nn.Module):
 
     def _hold(self, stored: QuantizedTensor, device: torch.device) -> None:
         self.out_features, self.in_features = stored.shape[-2:]
-        self._weight = Weight(stored, device, self.activations.ir if self.activations else None, self._streamed)
+        self._weight = Weight(stored, device, self.activations._ir if self.activations else None, self._streamed)
         self._handle = operators.handle_for(self._weight)
 
     def _checked_input(self, x: Tensor) -> Tensor:
@@ -130,9 +130,9 @@ class QuantizedLayer(torch.nn.Module):
 
 def blank(format: Format, shape: Sequence[int], device: torch.device) -> QuantizedTensor:
     """A weight of zero codes, for a state to be loaded into."""
-    shape = checked_shape(format.ir, shape)
+    shape = checked_shape(format._ir, shape)
     fields = {}
-    for name, stored in Storage(format.ir, shape).tensors.items():
+    for name, stored in Storage(format._ir, shape).tensors.items():
         codes = torch.zeros(tuple(map(constant, stored.shape)), dtype=code_dtype(stored.word.bits), device=device)
         fields[name] = codes.view(torch_dtype(stored.word))
     return QuantizedTensor(format, fields, shape)
@@ -161,10 +161,10 @@ def _library_format(text: str) -> Format:
 
 def _activation_format(given: Format | str) -> Format:
     format = format_from(given)
-    if format.ir.encode is None:
+    if format._ir.encode is None:
         message = f"'{format.name}' has no encode, so activations cannot be quantized to it"
         raise error(message, 'use a format that has one, such as "std.scaled.fp8_row"')
-    if len(format.ir.indices) > 2:
+    if len(format._ir.indices) > 2:
         raise error(f"'{format.name}' has more axes than the activations' [M, K]", "use a format of one or two axes")
     return format
 

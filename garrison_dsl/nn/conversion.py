@@ -50,7 +50,7 @@ def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> li
     for name, layer in model.named_modules(remove_duplicate=False):
         if type(layer) is torch.nn.Linear and (filter is None or filter(layer, name)):
             try:
-                checked_shape(format.ir, layer.weight.shape)
+                checked_shape(format._ir, layer.weight.shape)
             except Error as problem:
                 first = problem.diagnostics[0]
                 message = f"cannot quantize '{name}': {first.message}"

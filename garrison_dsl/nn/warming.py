@@ -95,7 +95,7 @@ class _Call:
         if self.transposed:
             return ()  # it usually shares the forward kernel's packing
         w, variant = self.layer.weight, self.layer._weight.variant(*self._key())
-        kernel = kernel_for(w.format.ir, variant)
+        kernel = kernel_for(w.format._ir, variant)
         sizes: dict[str, int] = dict(zip("KNE", reversed(w.shape)))
         if not sizes.keys() >= set(kernel.static_sizes):
             return ()

@@ -62,7 +62,7 @@ class Weight:
         if on_cuda and torch.cuda.is_current_stream_capturing():
             fix = "call gq.nn.warmup(model, rows), or run the model once, before the capture"
             raise error("a layer cannot pack its weight while a CUDA graph is captured", fix)
-        kernel = Kernel(kernel_for(self.stored.format.ir, variant))
+        kernel = Kernel(kernel_for(self.stored.format._ir, variant))
         if self.streamed:
             return StreamedKernel(kernel._ir, kernel._emulated, {"w": self.stored.to(self.device)})
         for other in self._kernels.values():

@@ -106,7 +106,7 @@ def _check_output(kernel: Kernel, bound: Bound, output: object) -> None:
     format, shape = kernel.output.tensor.format, shape_at(kernel.output.tensor, bound.sizes)
     if format.element is None:
         wanted = f"{format.name}{list(shape)}"
-        fits = isinstance(output, QuantizedTensor) and (output.format.ir, output.shape) == (format, shape)
+        fits = isinstance(output, QuantizedTensor) and (output.format._ir, output.shape) == (format, shape)
     else:
         field = format.paths[""].field
         words = stored_shape(Slots(format, shape, bound.device).storage, field)

@@ -24,13 +24,13 @@ _SOURCES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLO
 class Format(tensors.Format):
     def quantize(self, tensor: torch.Tensor) -> tensors.QuantizedTensor:
         on_gpu = is_dense(tensor) and (tensor.is_cuda or tensor.is_mps)
-        if on_gpu and tensor.is_floating_point() and self.ir.encode:
+        if on_gpu and tensor.is_floating_point() and self._ir.encode:
             return quantize_on(machine_for(tensor.device), self, tensor)
         return super().quantize(tensor)
 
 
 def quantize_on(machine: Machine, format: tensors.Format, tensor: torch.Tensor) -> tensors.QuantizedTensor:
-    shape = checked_shape(format.ir, tensor.shape)
+    shape = checked_shape(format._ir, tensor.shape)
     tensor = tensor if tensor.dtype in _SOURCES else tensor.float()
     values: Values = {}
     add_value(values, "x", tensor)
@@ -42,8 +42,10 @@ def quantize_on(machine: Machine, format: tensors.Format, tensor: torch.Tensor) 
 @lru_cache(maxsize=1024)
 def _call(machine: Machine, format: tensors.Format, source: FloatType, shape: tuple[int, ...]) -> Call:
     sizes = {f"D{axis}": size for axis, size in enumerate(shape)}
-    static = _static_axes(format.ir, len(shape))
-    plan = _plan(machine, format.ir, source, tuple(size if axis in static else None for axis, size in enumerate(shape)))
+    static = _static_axes(format._ir, len(shape))
+    plan = _plan(
+        machine, format._ir, source, tuple(size if axis in static else None for axis, size in enumerate(shape))
+    )
     if machine.is_untried and 0 not in shape:
         dynamic = {name: size for name, size in sizes.items() if name not in plan.request.sizes}
         check_once(machine, replace(plan, request=replace(plan.request, expected_sizes=dynamic)))

@@ -173,7 +173,7 @@ def _kind(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.device
     if isinstance(value, QuantizedTensor):
-        return value.shape, value.format.ir, value.device
+        return value.shape, value.format._ir, value.device
     return (int, value) if isinstance(value, int) else type(value)
 
 

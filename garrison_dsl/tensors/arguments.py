@@ -126,7 +126,7 @@ def _checked(argument: Tensor, value: object) -> Value:
     if element is None:
         if not isinstance(value, QuantizedTensor):
             raise mismatch("give a quantized tensor, from the format's quantize or bind")
-        if value.format.ir is not argument.format and value.format.ir != argument.format:
+        if value.format._ir is not argument.format and value.format._ir != argument.format:
             raise mismatch("quantize or bind it with the kernel's format, or change the kernel to take this one")
         if "" not in value.fields:  # a prepared argument's stand-in has no fields to check
             bind_fields(argument.format, value.fields, value.shape, argument.name)  # they may have been replaced

@@ -20,16 +20,16 @@ from garrison_dsl.tensors.slots import Slots
 class Format:
     """A format with its parameters filled in. Formats of the same structure are equal, whatever their names."""
 
-    ir: formats.Format
+    _ir: formats.Format
 
     @property
     def name(self) -> str:
-        return self.ir.name
+        return self._ir.name
 
     def bind(self, fields: Mapping[str, Tensor], shape: Sequence[int], *, name: str = "") -> QuantizedTensor:
         """Wrap tensors as a checkpoint stores them, copying only strided ones. Messages call a field `name.field`."""
-        shape = checked_shape(self.ir, shape)
-        return QuantizedTensor(self, bind_fields(self.ir, fields, shape, name), shape)
+        shape = checked_shape(self._ir, shape)
+        return QuantizedTensor(self, bind_fields(self._ir, fields, shape, name), shape)
 
     def quantize(self, tensor: Tensor) -> QuantizedTensor:
         """Encode a float tensor on its own device. Axes before the format's own are quantized independently."""
@@ -38,8 +38,8 @@ class Format:
             raise error(f"cannot quantize {describe(tensor)}", fix)
         if tensor.is_meta:
             raise error("a tensor on the meta device has no values to quantize", "load its values first")
-        shape = checked_shape(self.ir, tensor.shape)
-        return QuantizedTensor(self, encode(self.ir, tensor), shape)
+        shape = checked_shape(self._ir, tensor.shape)
+        return QuantizedTensor(self, encode(self._ir, tensor), shape)
 
     def __repr__(self) -> str:
         return f"Format({self.name})"
@@ -63,7 +63,7 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """Every element's value, in float32."""
-        slots = Slots.unpacked(self.format.ir, self.shape, self.fields, working_device(self.device))
+        slots = Slots.unpacked(self.format._ir, self.shape, self.fields, working_device(self.device))
         return slots.decoded(torch.float32).to(self.device)
 
     def to(self, device: torch.device | str | int) -> QuantizedTensor:

@@ -41,7 +41,7 @@ def test_every_type_gives_the_packages_values(tmp_path):
     tensors = {kind: encoded(kind, 3, 32) for kind in ("F32", "F16", "BF16")} | {"experts": encoded("Q4_0", 3, 4, 64)}
     for kind in TYPES.split():
         format = format_of("gguf_mxfp4" if kind == "MXFP4" else kind.lower())
-        tensors[kind] = kind, random_quantized(format.ir, (4, 512), seed=1).fields["blocks"].flatten(1).numpy()
+        tensors[kind] = kind, random_quantized(format._ir, (4, 512), seed=1).fields["blocks"].flatten(1).numpy()
     assert_read_back(write(tmp_path / "model.gguf", tensors), tensors)
 
 

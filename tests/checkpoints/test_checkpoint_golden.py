@@ -51,7 +51,7 @@ def test_a_folder_gives_its_librarys_values(name, shards, tmp_path):
     assert list(weights) == [f"{LAYER}.down_proj" if name.startswith("gptoss") else f"{LAYER}.weight"]
     (tensor,) = weights.values()
     assert_is_golden(tensor, name)
-    assert tensor.format.ir == golden.load(name).tensor.format.ir
+    assert tensor.format._ir == golden.load(name).tensor.format._ir
 
 
 @pytest.mark.parametrize(

@@ -38,5 +38,5 @@ def test_same_bytes(place, name):
         values[..., 1, :] = 0
         values = values.bfloat16()  # coarse, so that ties happen
         got = format.quantize(values.cuda()) if place == "gpu" else quantize_on(machine, format, values)
-        for field, expected in encode(format.ir, values).items():
+        for field, expected in encode(format._ir, values).items():
             assert raw_bytes(got.fields[field].cpu()) == raw_bytes(expected), (field, shape)

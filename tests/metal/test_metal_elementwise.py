@@ -34,7 +34,7 @@ def test_encode_writes_the_same_bytes_as_torch(name):
         values[..., 1, :] = 0
         values = values.bfloat16()  # coarse, so that ties happen
         got = quantized(format, values)
-        for field, expected in encode(format.ir, values).items():
+        for field, expected in encode(format._ir, values).items():
             assert raw_bytes(got.fields[field]) == raw_bytes(expected), (field, shape)
 
 

@@ -25,7 +25,7 @@ FORMATS = [
 
 
 def random(name, shape=(256, 512)):
-    return random_quantized(gq.loads("").format(name).ir, shape)
+    return random_quantized(gq.loads("").format(name)._ir, shape)
 
 
 def assert_splits(w, parts, dim):

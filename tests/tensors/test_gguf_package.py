@@ -16,7 +16,7 @@ def gguf_type(name):
 
 @pytest.mark.parametrize("name", ENCODED + OTHERS)
 def test_dequantize_matches(name):
-    tensor = random_quantized(format_of(name).ir, (12, 768), seed=1)
+    tensor = random_quantized(format_of(name)._ir, (12, 768), seed=1)
     expected = gguf.quants.dequantize(tensor.fields["blocks"].flatten(1).numpy(), gguf_type(name))
     assert_same(tensor.dequantize(), torch.from_numpy(expected))
     assert len(set(expected.flatten().tolist())) > 15

@@ -18,7 +18,7 @@ def test_dequantizes_exactly(name):
 @pytest.mark.parametrize("name", golden.NAMES)
 def test_packing_gives_back_the_librarys_bytes(name):
     tensor = golden.load(name).tensor
-    packed = Slots.unpacked(tensor.format.ir, tensor.shape, tensor.fields, tensor.device).packed()
+    packed = Slots.unpacked(tensor.format._ir, tensor.shape, tensor.fields, tensor.device).packed()
     for field, stored in tensor.fields.items():
         assert (packed[field].dtype, packed[field].shape) == (stored.dtype, stored.shape)
         assert raw_bytes(packed[field]) == raw_bytes(stored)

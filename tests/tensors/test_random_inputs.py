@@ -20,12 +20,12 @@ SIZES = {"T": 9, "K": 33, "M": 100, "E": 8, "N": 20, "B": 3}
 
 @pytest.mark.parametrize("name", WITHOUT_ENCODE.split())
 def test_random_codes_decode_to_moderate_values(name):
-    values = random_quantized(format_of(name, OWN).ir, (2, 24, 300), seed=3).dequantize().abs()
+    values = random_quantized(format_of(name, OWN)._ir, (2, 24, 300), seed=3).dequantize().abs()
     assert values.max() <= 1024 and 0.1 < values.median() < 10
 
 
 def test_act_order_groups_are_shuffled_and_of_equal_size():
-    for groups in random_quantized(format_of("gptq_act(4, 32)").ir, (2, 8, 128)).fields["g_idx"]:
+    for groups in random_quantized(format_of("gptq_act(4, 32)")._ir, (2, 8, 128)).fields["g_idx"]:
         assert groups.bincount().tolist() == [32] * 4 and not torch.equal(groups, groups.sort().values)
 
 
