@@ -58,14 +58,14 @@ def awq(config: Settings) -> Scheme:
 
 def mlx(config: Settings) -> Scheme:
     def read(layer: Layer) -> QuantizedTensor:
-        # A layer's own entry stands alone: it does not inherit the model's mode.
+        # A layer's own entry stands alone: what it omits has MLX's default, not the model's setting.
         own = config.section(layer.name) if isinstance(config.get(layer.name), dict) else config
         mode = own.choice("mode", ("affine", "mxfp4", "mxfp8", "nvfp4"), "affine")
         scales = layer.take(".scales")
         words = layer.take(".weight", max(scales.dim(), 2))
         if mode == "affine":
-            bits = own.choice("bits", (2, 3, 4, 5, 6, 8))
-            format = f"affine.mlx({bits}, {own.size('group_size')}, {type_name(scales.dtype)})"
+            bits = own.choice("bits", (2, 3, 4, 5, 6, 8), 4)
+            format = f"affine.mlx({bits}, {own.size('group_size', 64)}, {type_name(scales.dtype)})"
             shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
             return bind(format, shape, weight=words, scales=scales, biases=layer.take(".biases"))
         if layer.has(".global_scale"):

@@ -26,6 +26,10 @@ def bind_scaled(codes: Tensor, scales: Tensor, block: tuple[int, int] | None = N
     if codes.dtype not in _ELEMENTS:
         fix = f"use weights of dtype {', '.join(map(type_name, _ELEMENTS))}"
         raise error(f"elements stored as {describe(codes)} are not supported", fix)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)  # writers store these exponents as plain bytes
+    elif not scales.dtype.is_floating_point:
+        raise error(f"scales stored as {describe(scales)} are not supported", "use a checkpoint with float scales")
     element, scale = type_name(codes.dtype), f"scale = {type_name(scales.dtype)}"
     if block:
         format = f"per_block({element}, rows = {block[0]}, cols = {block[1]}, {scale})"

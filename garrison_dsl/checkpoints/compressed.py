@@ -46,7 +46,7 @@ def _group_of(layer: str, groups: list[Settings]) -> Settings:
 
 def _packed_integers(layer: Layer, weights: Settings) -> QuantizedTensor:
     weights.choice("type", ("int",), "int")
-    bits = weights.choice("num_bits", range(2, 9))
+    bits = weights.choice("num_bits", range(1, 9))
     words, scales, stated = layer.take(".weight_packed", 2), layer.take(".weight_scale"), layer.take(".weight_shape", 1)
     shape = (len(words), int(stated[-1]))
     grouped = weights.choice("strategy", ("group", "channel")) == "group"

@@ -23,7 +23,9 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LISTED_NAMES = 3
 
 # For quantized activations and caches, which stay in floats here; and a table that the model computes.
-_NOT_NEEDED = re.compile(r"\.(input_(global_)?scale(_ub)?|(input|output|kv?|v|q)_(scale|zero_point)|inv_freq)$")
+_NOT_NEEDED = re.compile(
+    r"\.(input_(global_)?scale(_ub)?|(input|output|activation|kv?|v|q)_(scale|zero_point)|inv_freq)$"
+)
 
 
 def load_model(
@@ -51,6 +53,7 @@ def load_model(
         if source in weights:
             weights.setdefault(target, weights[source])
     _replace_layers(model, weights, model.config.dtype)
+    _scale_activations(model, weights)
     _fill_floats(model, weights, model.config.dtype)
     ignored = [_NOT_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())]
     if unused := [name for name in weights if not any(re.search(pattern, name) for pattern in ignored)]:
@@ -129,6 +132,23 @@ def _take_linear(name: str, module: torch.nn.Module, weights: Weights, dtype: to
         return QuantLinear(weight)
     # Some GPTQ writers save a bias of zeros for a layer that has none.
     return QuantLinear(weight, None if module.bias is None and not bias.any() else bias.to(dtype))
+
+
+class _ScaledActivation(torch.nn.Module):
+    def __init__(self, act: torch.nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act, self.scales = act, torch.nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(x) / self.scales
+
+
+def _scale_activations(model: Any, weights: Weights) -> None:
+    """Where AWQ scaled up the columns of a weight that follows an activation, it divides that activation to match."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(scales := weights.get(f"{name}.scales"), Tensor) and not module.state_dict():
+            model.set_submodule(name, _ScaledActivation(module, scales.to(model.config.dtype)))
+            del weights[f"{name}.scales"]
 
 
 def _fill_floats(model: Any, weights: Weights, dtype: torch.dtype) -> None:

@@ -22,6 +22,7 @@ _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "compressed-tensors": compressed.compressed_tensors,
     "modelopt": scaled.modelopt,
     "fp8": scaled.fp8,
+    "mxfp8": scaled.fp8,
     "fbgemm_fp8": scaled.fp8,
     "mxfp4": scaled.gpt_oss,
     "bitsandbytes": bnb.bitsandbytes,

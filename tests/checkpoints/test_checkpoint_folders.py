@@ -47,6 +47,41 @@ def test_mlx_nvfp4(tmp_path):
     assert torch.equal(weights[f"{LAYER}.weight"].dequantize(), expected)
 
 
+def test_an_mlx_layer_falls_back_to_the_librarys_defaults(tmp_path):
+    codes, scales = torch.randint(16, (8, 64)), torch.rand(8, 1).half()
+    tensors = in_layer({"weight": packed(codes, 4).view(torch.uint32), "scales": scales, "biases": scales * 0})
+    config = {"quantization": {"bits": 8, "group_size": 32, LAYER: {"mode": "affine"}}}
+    weights = checkpoints.read(write_folder(tmp_path, tensors, config))
+    assert torch.equal(weights[f"{LAYER}.weight"].dequantize(), codes * scales.float())
+
+
+def test_modelopt_nvfp4_without_quantized_activations(tmp_path):
+    codes, scales = torch.full((8, 8), 0x72, dtype=torch.uint8), torch.full((8, 1), 2.0).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": torch.tensor(0.25)}
+    values = values_of(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"})
+    assert torch.equal(values, torch.tensor([0.5, 3.0]).repeat(8, 8))
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp8"])
+def test_scales_in_plain_bytes_are_exponents(method, tmp_path):
+    codes, powers = torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randint(-9, 9, (8, 2))
+    tensors = {"weight": codes, "weight_scale_inv": (powers + 127).byte()}
+    values = values_of(tmp_path, tensors, {"quant_method": method, "weight_block_size": [1, 32]})
+    assert torch.equal(values, codes.float() * powers.exp2().repeat_interleave(32, 1))
+
+
+def test_fp8_blocks_are_128_by_128_unless_stated(tmp_path):
+    codes, scales = torch.randn(256, 256).to(torch.float8_e4m3fn), torch.rand(2, 2)
+    values = values_of(tmp_path, {"weight": codes, "weight_scale_inv": scales}, {"quant_method": "fp8"})
+    assert torch.equal(values, codes.float() * torch.kron(scales, torch.ones(128, 128)))
+
+
+def test_packed_fp4_is_not_taken_for_int8(tmp_path):
+    tensors = {"weight": torch.ones(8, 16, dtype=torch.int8), "weight_scale_inv": torch.ones(8, 1)}
+    with pytest.raises(gq.Error, match="packed FP4"):
+        values_of(tmp_path, tensors, {"quant_method": "fp8"})
+
+
 def test_gptq_overrides_by_pattern(tmp_path):
     tensors, expected = random_gptq(32, 128, bits=8, group=64)
     dynamic = {"-:.*down_proj": {}, "+:.*gate_proj": {"bits": 2}, "+:.*up_proj": {"bits": 8, "group_size": 64}}
@@ -77,6 +112,13 @@ def test_compressed_integers(order, bits, symmetric, tmp_path):
     grouping = {"strategy": "channel"} if order == "channel" else {"strategy": "group", "group_size": 32}
     config = compressed_config("pack-quantized", num_bits=bits, symmetric=symmetric, **grouping)
     assert torch.equal(values_of(tmp_path, tensors, config), (codes - zeros[:, groups]) * scales[:, groups].float())
+
+
+def test_compressed_integers_of_one_bit(tmp_path):
+    codes, scales = torch.randint(2, (8, 64)), torch.rand(8, 1).half()
+    tensors = {"weight_packed": packed(codes, 1), "weight_scale": scales, "weight_shape": torch.tensor([8, 64])}
+    config = compressed_config("pack-quantized", num_bits=1, strategy="channel")
+    assert torch.equal(values_of(tmp_path, tensors, config), (codes - 1) * scales.float())
 
 
 @pytest.mark.parametrize(
@@ -121,6 +163,7 @@ def test_scaled_bytes(config, name, shape, tmp_path):
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, 'version = "gemv"'),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit = true"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, 'quant_algo = "W4A8_AWQ"'),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, 'expert_dtype = "fp4"'),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size = [128]"),
         (compressed_config("marlin-24"), 'format = "marlin-24"'),
         (compressed_config("dense") | {"sparsity_config": {"format": "sparse-bitmask"}}, '"sparse-bitmask"'),

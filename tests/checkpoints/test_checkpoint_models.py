@@ -62,6 +62,16 @@ def llama(tmp_path):
     return as_gptq(dense, lambda name: "_proj" in name), dense, config
 
 
+def test_awq_divides_an_activation_by_its_stored_scales(tmp_path):
+    sizes = {name: size for name, size in SIZES.items() if name not in ("head_dim", "num_key_value_heads")}
+    dense, config = saved(tmp_path, transformers.GPTNeoXConfig(**sizes, initializer_range=0.2))
+    scales, mlp = 1 + 3 * torch.rand(64), "gpt_neox.layers.0.mlp"
+    scaled = {f"{mlp}.act.scales": scales, f"{mlp}.dense_4h_to_h.weight": dense[f"{mlp}.dense_4h_to_h.weight"] * scales}
+    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
+    model = checkpoints.load_model(write_folder(tmp_path / "awq", dense | scaled, config | awq))
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
 def test_a_llama_matches_its_twin(llama, tmp_path):
     tensors, dense, config = llama
     tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(64)
