@@ -119,6 +119,6 @@ def test_rows_outside_every_segment_and_ids_out_of_range_read_zero():
 
 def test_every_argument_is_needed():
     kernel = kernel_of(f"kernel f{CASES['linear'][0]}")
-    bound = bind_arguments(kernel, [torch.zeros(2, 8).bfloat16()], {}, {"N": 4, "K": 8}, ["w"])
+    bound = bind_arguments(kernel, [torch.zeros(2, 8).bfloat16()], {}, {"N": 4, "K": 8}, {"w": (4, 8)})
     with pytest.raises(Error, match="'w' is missing"):
         reference(kernel, bound)
