@@ -39,6 +39,13 @@ def test_no_part_imports_one_above_it():
         assert {part: imports_of(part) - allowed for part in layer} == {part: set() for part in layer}
 
 
+def test_the_docs_list_every_part_in_that_order():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
+    assert [set(re.findall(r"`(\w+)`", cell)) for cell in re.findall(r"(?m)^\| (`.*?) \|", table)] == LAYERS[::-1]
+    parts = {path.stem for path in (ROOT / "garrison_dsl").iterdir() if not path.name.startswith(("_", "."))}
+    assert parts - {"py", "std"} == set().union(*LAYERS)
+
+
 def test_the_reference_shares_no_code_with_the_passes():
     assert not (imports_of("reference") | imports_of("tensors")) & {"passes", "templates", "toolchain"}
 

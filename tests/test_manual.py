@@ -1,42 +1,62 @@
-"""The code and the generated table in the README and the docs are true."""
+"""The code, the generated table, the links and the paths in the README and the docs are true."""
 
 import re
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from support.command import ROOT
+from support.manual import blocks, run_python
 
-import garrison_dsl as gq
 from garrison_dsl.selftest.table import markdown
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tutorial.md"])
 def test_the_python_runs(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    scope = {}
-    exec("\n".join(blocks(page, "python")), scope)
-    assert scope["y"].isfinite().all() and scope["y"].any()
+    y = run_python(page)["y"]
+    assert y.isfinite().all() and y.any()
+
+
+def test_the_example_of_binding(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = {"qweight": torch.zeros(512, 11008, dtype=torch.int32), "qzeros": torch.zeros(32, 1376, dtype=torch.int32)}
+    fields = {**words, "scales": torch.ones(32, 11008).half()}
+    save_file({f"model.layers.0.mlp.up_proj.{name}": field for name, field in fields.items()}, "model.safetensors")
+    assert run_python("docs/formats.md")["w"].nbytes == sum(field.nbytes for field in fields.values())
 
 
 def test_the_tutorial_shows_the_example_file():
-    (shown,) = blocks("docs/tutorial.md", "gq")
-    assert shown in (ROOT / "examples/table3.gq").read_text()
+    for shown in (*blocks("docs/tutorial.md", "gq"), *blocks("docs/tutorial.md", "text")):
+        assert shown in (ROOT / "examples/table3.gq").read_text()
 
 
 def test_the_table_of_targets_is_current():
     assert markdown() in (ROOT / "docs/targets.md").read_text()
 
 
-def test_every_public_name_is_documented():
-    page = (ROOT / "docs/python.md").read_text()
-    assert [name for name in gq.__all__ if not re.search(rf"`(gq\.)?{name}\b", page)] == []
-
-
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    prose = {page: re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL) for page in pages}
-    links = [page.parent / link for page, text in prose.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    assert links and [link for link in links if not link.exists()] == []
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    ]
+    assert links and [file for file, _ in links if not file.exists()] == []
+    assert [(file.name, anchor) for file, anchor in links if anchor and anchor not in anchors(file)] == []
+
+
+def test_the_paths_that_the_docs_name_exist():
+    pattern = r"`((?:garrison_dsl|passes|templates|tests|examples)/[a-z_0-9/.]*)`"
+    paths = {path for page in PAGES for path in re.findall(pattern, prose(page))}
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []

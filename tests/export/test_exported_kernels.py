@@ -1,5 +1,6 @@
 """`garrison compile`: libraries that run without Garrison, check their arguments, and give right values."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tvm_ffi
 import tvm_ffi.libinfo
 from support.checking import GPU, USES, device_of, kernel_on, linear, moved
 from support.command import ROOT
+from support.manual import assert_prints, commands, run_python
 
 from garrison_dsl.cli import main
 from garrison_dsl.emulation.metal import compile_shader
@@ -35,6 +37,11 @@ def exported(folder, text, target, dims="N=256,K=512"):
     return json.loads((folder / "linear.json").read_text())
 
 
+def assert_documented(*objects):
+    page = (ROOT / "docs/export.md").read_text()
+    assert [key for each in objects for key in each if f"`{key}`" not in page] == []
+
+
 def target_of(place):
     return "cpu" if place == "cpu" else "sm{}{}".format(*torch.cuda.get_device_capability())
 
@@ -48,9 +55,26 @@ def tensors_of(values):
 
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory):
+    """Made by the manual's command."""
     folder = tmp_path_factory.mktemp("export")
-    exported(folder, linear("mxfp4"), "cpu")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (example,) = commands("docs/export.md")
+    with contextlib.chdir(folder):
+        assert_prints(*example)
     return folder
+
+
+def test_the_manuals_caller(on_cpu, monkeypatch):
+    monkeypatch.chdir(on_cpu)
+    assert run_python("docs/export.md")["y"].unique().tolist() == [1024]
+
+
+def test_the_manifest_still_has_all_of_version_1(on_cpu):
+    kept = json.loads((ROOT / "tests/stored/manifest_v1.json").read_text())
+    manifest = json.loads((on_cpu / "linear.json").read_text())
+    assert {key: manifest[key] for key in kept} == kept
+    assert manifest["error_bound"].keys() == {"relative", "underflow"} and manifest["host"]
+    assert_documented(manifest)
 
 
 @pytest.mark.parametrize("place", ["cpu", GPU])
@@ -134,6 +158,7 @@ def test_the_metal_manifest_is_enough_to_launch(tmp_path):
         inputs = random_inputs(kernel._ir, {"M": rows, "N": 256, "K": 512})
         values = {**tensors_of(inputs), "y": torch.empty(rows, 256), "M": rows}
         (launch,) = next(each for each in manifest["variants"] if rows <= (each["most_rows"] or rows))["launches"]
+        assert_documented(manifest, *manifest["variants"], launch)
         values["$blocks"] = eval(launch["threadgroups"], {"cdiv": lambda a, b: -(-a // b), "M": rows})
         function = getattr(compile_shader((tmp_path / f"linear{launch['file']}").read_text()), launch["function"])
         arguments = [

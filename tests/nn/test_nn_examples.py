@@ -1,5 +1,4 @@
 import copy
-import re
 import runpy
 from types import SimpleNamespace
 
@@ -7,6 +6,7 @@ import pytest
 import torch
 from support.checking import GPU
 from support.command import ROOT
+from support.manual import run_python
 
 import garrison_dsl as gq
 
@@ -88,9 +88,8 @@ def test_the_model_benchmark_times_every_step(capsys):
 
 def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)), scope)
-    assert scope["y"].isfinite().all() and scope["y"].any()
+    y = run_python(PAGE)["y"]
+    assert y.isfinite().all() and y.any()
 
 
 def test_every_public_name_is_documented():

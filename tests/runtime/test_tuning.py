@@ -1,16 +1,19 @@
 """The search, its records and its policies. The emulator gives the values, and a made-up clock the times."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 from support.checking import GPU, check, kernel_on, linear
+from support.manual import assert_prints, blocks, commands
 
 import garrison_dsl as gq
 from garrison_dsl.cli import execution, main
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.ir.plan import Request
+from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.passes.bounds import lower_bound
 from garrison_dsl.passes.pipeline import lower_through
 from garrison_dsl.runtime import records, timing, tuning
@@ -129,6 +132,31 @@ def test_the_command_dumps_replays_exports_and_imports(clock, monkeypatch, tmp_p
     monkeypatch.setattr(records, "_UNSAVED", {})
     assert records.everything() == []
     assert main(["tune", "--import", "best.json"]) == 0 and records.everything() == [best]
+
+
+def test_the_manuals_commands(clock, monkeypatch, tmp_path):
+    """On a smaller problem, whose kernels the other tests have compiled."""
+    monkeypatch.setattr(execution, "machine_of", lambda _: machine_for(torch.device("cpu"), SMALL))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/linear.gq").write_text(SPEC)
+    for command, shown in commands("docs/tuning.md"):
+        assert_prints(re.sub(r"--dims \S+", "--dims M=3,N=256,K=512 --target sm90 --budget 1", command), shown)
+    assert records.read("winners.json") == records.read("candidates.json")[:1]
+
+
+def test_a_file_of_version_1_is_read(tmp_path):
+    (tmp_path / "records.json").write_text(*blocks("docs/tuning.md", "json"))
+    (record,) = records.read(tmp_path / "records.json")
+    assert (record.key.gpu, record.kernel, record.microseconds) == ("NVIDIA H100 80GB HBM3", "linear", 10)
+    assert record.tiling == Tiling(16, 64, 64, 128, 8, producers=32, family="mma", resident=2, split_k=4, blocks=256)
+
+
+def test_a_record_with_an_impossible_split_is_ignored():
+    plan = trial_on(machine_for(torch.device("cpu"), SMALL)).plan()
+    tilings = [replace(plan.tiling, split_k=split_k) for split_k in (0, 1, 10**30)]
+    found = [records.Record(records.Key.of("a", plan), "linear", each, 1).tiling_for(plan) for each in tilings]
+    assert [each is None for each in found] == [True, False, True]
 
 
 @pytest.mark.parametrize(
