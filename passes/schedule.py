@@ -208,7 +208,8 @@ def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     sums = tiles * tiling.block_m // 2 * (2 if tuned.promotion else 1)
     halves = 2 if tiling.family == "wgmma" or tuned.promotion else 1
     decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
-    row_fragments = 12 * (tiling.family == "mma" and tiling.block_m >= 32)
+    # ptxas loads the rows of several mma.sync ahead, and spills to do so.
+    row_fragments = (28 if tiling.block_m > 32 else 14) * (tiling.family == "mma" and tiling.block_m >= 32)
     return sums + row_fragments + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
 
 

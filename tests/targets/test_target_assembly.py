@@ -37,7 +37,7 @@ def test_a_few_rows(target, pair):
 
 
 @needs_assembler
-@pytest.mark.parametrize(("target", "pair"), chosen(EVERY_PATH, sm100=["bf16"], sm120=["nvfp4"]))
+@pytest.mark.parametrize(("target", "pair"), chosen(EVERY_PATH, sm100=["bf16"], sm120=["nvfp4", "fp8 x fp4"]))
 def test_many_rows(target, pair):
     assert_assembles(target, pair, LARGE)
 
