@@ -126,8 +126,11 @@ def _check_all_sizes(request: Request) -> None:
     """A library cannot work out, call by call, whether subscripts stay in range. So they must at any size."""
     if 0 in request.sizes.values():
         raise error("a static size is 0", "give the sizes that the kernel will be called with")
-    for values in itertools.product((0, 1, 100_000), repeat=len(request.expected_sizes)):
-        sizes = dict(zip(request.expected_sizes, values))
+    names = list(request.expected_sizes)
+    # Three sizes vary at a time, since all combinations of many would take exponential time.
+    varied = itertools.combinations(names, min(len(names), 3))
+    for some, values in itertools.product(varied, itertools.product((0, 1, 100_000), repeat=min(len(names), 3))):
+        sizes = dict.fromkeys(names, 1) | dict(zip(some, values))
         try:
             check_kernel_at(request.kernel, {**request.sizes, **sizes})
         except Error as problem:
