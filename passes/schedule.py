@@ -210,7 +210,8 @@ def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
     # ptxas loads the rows of several mma.sync ahead, and spills to do so.
     row_fragments = (28 if tiling.block_m > 32 else 14) * (tiling.family == "mma" and tiling.block_m >= 32)
-    return sums + row_fragments + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
+    scales = 4 * (BLOB_DEPTH // tuned.promotion - 1) if tuned.promotion and tiling.family == "mma" else 0
+    return sums + scales + row_fragments + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
 
 
 def _pins(plan: Packed) -> dict[str, Pin]:
