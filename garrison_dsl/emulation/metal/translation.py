@@ -79,6 +79,7 @@ def check_address_spaces(source: str, clang: str) -> None:
     """Fails unless the source is strict C++14 in which no pointer leaves its address space."""
     text = _THREADGROUP_ARRAY.sub(r"static \g<0>", _without_attributes(source))
     flags = ["-std=c++14", "-pedantic-errors", "-Werror", "-fsyntax-only", "-nostdinc", "-DKEEP_ADDRESS_SPACES"]
+    flags.append("--target=aarch64-linux-gnu")  # before version 15, clang has no _Float16 on x86
     run_tool([clang, *flags, "-Wno-parentheses-equality", f"-I{_HERE}", "-xc++", "-"], text)
 
 
