@@ -188,7 +188,13 @@ class MainLoop:
                     body.line(f"{body.at(self.totals, index)} += {body.text(scaled)}")
 
     def _release(self, stage: Expr, wanted: Expr | int = 1) -> None:
+        """A load from shared memory can still be queued when the arrival lands, and the next copy can overtake it.
+
+        So there is a fence, except where every load has fed a wgmma that is known to have finished.
+        """
         if not self.asynchronous or self.context.tuned.promotion:
+            if self.context.plan.request.target.bulk_copies:
+                self.body.do("fence_async")
             self.body.do("sync_warp")
         with self.body.when(op("==", self.context.lane, 0) * wanted):
             self.body.do("barrier_arrive", self.context.empty(stage))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.checking import GPU, cases, check, kernel_on, linear, moved
 
+from garrison_dsl.runtime.launch import add_value
 from garrison_dsl.tensors import random_inputs
 
 # block_m, block_n, consumer threads, family
@@ -29,6 +30,30 @@ def test_tiling(place, name):
         first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
         assert first.comparison.relative_error < 0.003
         assert torch.equal(first.output, second.output)
+
+
+BUSY = {"mma": ("bfloat16", 64, (64, 128)), "wgmma": ("fp8_row", 256, (128, 64))}
+
+
+@pytest.mark.parametrize("place", [GPU])
+@pytest.mark.parametrize("family", BUSY)
+def test_a_stage_is_not_refilled_under_loads_that_wait_behind_a_neighbours_stores(place, family):
+    """Two blocks share a multiprocessor, and one sends its sums while the other is in its main loop."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these tilings are SM90's")
+    x, rows, tile = BUSY[family]
+    kernel = kernel_on(place, linear("int4_group", x))
+    inputs = random_inputs(kernel._ir, {"M": rows, "N": 28672, "K": 4096}, device="cuda")
+    prepared = kernel.prepare(w=inputs["w"])
+    bound = prepared._bind((inputs["x"],), {})
+    plan = prepared._plan(bound)
+    wanted = (family, *tile, 128, 2)
+    tiling = next(t for t in plan.candidates if (t.family, t.block_m, t.block_n, t.consumers, t.resident) == wanted)
+    tiling = replace(tiling, split_k=3, blocks=2 * plan.request.target.processors)
+    first = check(kernel, inputs, tiling=lambda _: tiling, prepared=prepared).output
+    call, values = prepared._call_for(bound, tiling)
+    add_value(values, "x", inputs["x"])
+    assert all(torch.equal(call(dict(values)), first) for _ in range(100))
 
 
 TABLE_KERNELS = {
