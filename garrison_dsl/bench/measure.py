@@ -97,7 +97,8 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
             name: replace(entry, microseconds=time, host_microseconds=host_microseconds(calls) if on_host else None)
             for (name, (entry, calls)), time in zip(contenders.items(), times)
         }
-        bound = lower_bound(plan).microseconds if plan.tuned else None
+        on_own_hardware = plan.tuned and not plan.request.target.assembled_for
+        bound = lower_bound(plan).microseconds if on_own_hardware else None
         yield Result(job.name, sizes, entries, left_out, stored, held, plan.path, str(plan.tiling), bound)
 
 

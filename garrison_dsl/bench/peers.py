@@ -102,8 +102,9 @@ def _torchao(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
     def module(name: str) -> Any:
         return importlib.import_module(f"torchao.{name}")
 
+    int4 = torch.int4  # pyrefly: ignore[missing-attribute]
     makers: dict[str, Callable[[], Any]] = {
-        "int4_group": lambda: module("quantization").IntxUnpackedToInt8Tensor.from_hp(dense, [1, 128], torch.int4),
+        "int4_group": lambda: module("quantization").IntxUnpackedToInt8Tensor.from_hp(dense, [1, 128], int4),
         "mxfp4": lambda: module("prototype.mx_formats.mx_tensor").MXTensor.to_mx(dense, torch.float4_e2m1fn_x2, 32),
         "nvfp4": lambda: module("prototype.mx_formats.nvfp4_tensor").NVFP4Tensor.to_nvfp4(dense),
         "bnb4": lambda: module("quantization.quantize_.workflows.nf4.nf4_tensor").to_nf4(dense),

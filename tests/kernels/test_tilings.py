@@ -67,10 +67,10 @@ def test_a_table_of_pairs_changes_no_bit(place, direction):
     kernel = kernel_on(place, TABLE_KERNELS[direction])
     inputs = moved(random_inputs(kernel._ir, {"M": 5, "N": 192, "K": 256}), place)
     prepared = kernel.prepare(w=inputs["w"])
-    plain = next(t for t, _ in prepared._plan(prepared._bind((inputs["x"],), {})).ranking if t.pair_table)
+    picked = next(t for t, _ in prepared._plan(prepared._bind((inputs["x"],), {})).ranking if t.pair_table)
     with_table, without = (
-        check(kernel, inputs, tiling=lambda _, t=replace(plain, pair_table=table): t, prepared=prepared)
-        for table in (True, False)
+        check(kernel, inputs, tiling=lambda _, t=tiling: t, prepared=prepared)
+        for tiling in (picked, replace(picked, pair_table=False))
     )
     assert "look_up_pair" in with_table.plan.programs[-1].text and "look_up_pair" not in without.plan.programs[-1].text
     assert torch.equal(with_table.output, without.output) and with_table.comparison.relative_error < 0.004
