@@ -41,13 +41,6 @@ class Body(Writer):
         self.prelude += self.conversions.source
         return super().finish(blocks, threads, fuses_multiply_add)
 
-    def forget(self, *changed: Expr) -> None:
-        """Drop what was computed from registers that are about to be overwritten."""
-        names = {name for register in changed for name in register.indices}
-        for scope in self._known.maps:
-            for expr in [each for each in scope if each.indices & names]:
-                del scope[expr]
-
     @contextmanager
     def when(self, condition: Expr) -> Generator[None]:
         condition = simplify(condition)

@@ -24,7 +24,6 @@ _HALF, _FP8 = "(f16|bf16)", "(e4m3|e5m2)"
 _ORDER = r"(?:\.(?:relaxed|acquire|release|acq_rel))?(?:\.(?:cta|gpu|sys))?"
 _CACHE = r"(?:\.(?:ca|cg|cs|wb|wt))?(?:\.nc)?(?:\.L1::\w+)?(?:\.L2::\d+B)?"
 _WORD = r"\.[busf]32"
-_UPDATE = r"\.(add|inc|exch)\.[bus]32"
 _BULK = r"\.shared::(?:cluster|cta)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
 _MMA = r"mma\.sync\.aligned\.m16n8"
 _NARROW = "(e4m3|e5m2|e2m3|e3m2|e2m1)"
@@ -66,18 +65,13 @@ MODELS = (
     Model(rf"st{_ORDER}\.global{_CACHE}{_WORD}", "st_global"),
     Model(rf"ld\.global{_CACHE}\.v([24]){_WORD}", "ld_global_vector", r"\1"),
     Model(rf"st\.global{_CACHE}\.v([24]){_WORD}", "st_global_vector", r"\1"),
-    Model(rf"atom{_ORDER}{_SHARED}{_UPDATE}", "atom_shared", r"Update::\1"),
-    Model(rf"atom{_ORDER}\.global{_UPDATE}", "atom_global", r"Update::\1"),
-    Model(rf"red{_ORDER}{_SHARED}{_UPDATE}", "red_shared", r"Update::\1"),
-    Model(rf"red{_ORDER}\.global{_UPDATE}", "red_global", r"Update::\1"),
+    Model(rf"red{_SHARED}\.add\.u32", "add_in_shared"),
     # Warps and named barriers
     Model(r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16", "movmatrix"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124]){_SHARED}\.b16", "ldmatrix", r"\1, false"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124])\.trans{_SHARED}\.b16", "ldmatrix", r"\1, true"),
     Model(r"elect\.sync", "elect", "", _FROM_900),
     Model(r"bar\.sync", "bar_sync"),
-    Model(r"bar\.red\.or\.pred", "bar_red", "false"),
-    Model(r"bar\.red\.and\.pred", "bar_red", "true"),
     # Transaction barriers and asynchronous copies
     Model(rf"mbarrier\.init{_SHARED}\.b64", "mbarrier_init"),
     Model(rf"mbarrier\.arrive{_ORDER}{_SHARED}\.b64", "mbarrier_arrive"),

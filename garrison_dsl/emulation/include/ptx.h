@@ -16,7 +16,6 @@ using Vector = std::initializer_list<b32*>;
 enum class Type { f16, bf16, e4m3, e5m2, e2m3, e3m2, e2m1, s8, ue4m3, ue8m0 };
 enum class Kind { f16, f8f6f4, i8, mxf8f6f4 };
 enum class Shuffle { idx, up, down, bfly };
-enum class Update { add, inc, exch };
 
 // Which bytes of a register of block scales count, and which of every four lanes hand theirs in.
 struct Selector { b32 byte, thread; };
@@ -82,10 +81,7 @@ void st_global_packet(b64 address, b128 a);
 void st_global(b64 address, b32 a);
 void ld_global_vector(int count, Vector d, b64 address);
 void st_global_vector(int count, b64 address, Vector a);
-void atom_shared(Update update, b32& d, b32 address, b32 b);
-void atom_global(Update update, b32& d, b64 address, b32 b);
-void red_shared(Update update, b32 address, b32 b);
-void red_global(Update update, b64 address, b32 b);
+void add_in_shared(b32 address, b32 b);
 
 // Warps and named barriers
 void sync_warp(b32 mask);
@@ -95,7 +91,6 @@ void movmatrix(b32& d, b32 a);
 void ldmatrix(int count, bool transposed, Vector d, b32 address);
 void bar_sync(b32 barrier);
 void bar_sync(b32 barrier, b32 threads);
-void bar_red(bool needs_all, bool& d, b32 barrier, b32 threads, bool holds);
 
 // Transaction barriers and asynchronous copies
 void mbarrier_init(b32 address, b32 count);

@@ -131,16 +131,7 @@ void ld_global_polling(b128& d, b64 address) {
   d = *static_cast<b128*>(global(address, 16, 16));
 }
 
-static b32 apply(Update update, void* place, b32 b) {
-  b32 &word = *static_cast<b32*>(place), old = word;
-  word = update == Update::add ? old + b : update == Update::exch ? b : old >= b ? 0 : old + 1;
-  return old;
-}
-
-void atom_shared(Update update, b32& d, b32 address, b32 b) { d = apply(update, shared(address, 4, 4), b); }
-void atom_global(Update update, b32& d, b64 address, b32 b) { d = apply(update, global(address, 4, 4), b); }
-void red_shared(Update update, b32 address, b32 b) { apply(update, shared(address, 4, 4), b); }
-void red_global(Update update, b64 address, b32 b) { apply(update, global(address, 4, 4), b); }
+void add_in_shared(b32 address, b32 b) { *static_cast<b32*>(static_cast<void*>(shared(address, 4, 4))) += b; }
 
 // The 128-byte swizzle: bits 7-9 of an address flip bits 4-6.
 static b32 swizzled(b32 address) { return address ^ (address >> 7 & 7) << 4; }

@@ -17,8 +17,6 @@ struct Warp {
 struct NamedBarrier {
   b32 threads;  // zero for every warp that is still running
   int arrived;
-  bool any, all;
-  bool any_was, all_was;
   fibers::Queue queue;
 };
 
@@ -142,44 +140,30 @@ void ldmatrix(int count, bool transposed, Vector d, b32 address) {
 static bool try_release(NamedBarrier& barrier) {
   if (barrier.arrived < (barrier.threads ? int(barrier.threads / 32) : live_warps)) return false;
   barrier.arrived = 0;
-  barrier.any_was = barrier.any;
-  barrier.all_was = barrier.all;
   barrier.queue.wake_all();
   return true;
 }
 
-struct BarrierOperands { b32 number, threads; bool any, all; };
+struct BarrierOperands { b32 number, threads; };
 
 // Like the hardware, a barrier counts whole warps.
 static void warp_at_barrier(void* const* all, b32 lanes) {
   BarrierOperands first = of_lane<BarrierOperands>(all, __builtin_ctz(lanes));
   NamedBarrier& barrier = named_barriers[first.number];
-  if (!barrier.arrived++) barrier.threads = first.threads, barrier.any = false, barrier.all = true;
+  if (!barrier.arrived++) barrier.threads = first.threads;
   for_each_lane(lanes, [&](int lane) {
     const BarrierOperands& each = of_lane<BarrierOperands>(all, lane);
     if (each.number != first.number || each.threads != barrier.threads)
       fail("threads that meet at barrier %u disagree on its number or its count of threads", first.number);
-    barrier.any |= each.any;
-    barrier.all &= each.all;
   });
   if (!try_release(barrier)) barrier.queue.wait({"barrier", int(first.number)});
-  for_each_lane(lanes, [&](int lane) {
-    of_lane<BarrierOperands>(all, lane).any = barrier.any_was;
-    of_lane<BarrierOperands>(all, lane).all = barrier.all_was;
-  });
-}
-
-void bar_red(bool needs_all, bool& d, b32 barrier, b32 threads, bool holds) {
-  if (barrier >= 16 || threads % 32) fail("barrier %u for %u threads does not exist", barrier, threads);
-  BarrierOperands mine = {barrier, threads, holds, holds};
-  meet({"barrier", int(barrier)}, ~0u, &mine, warp_at_barrier);
-  d = needs_all ? mine.all : mine.any;
-  ++barrier_waits[fibers::current];
 }
 
 void bar_sync(b32 barrier, b32 threads) {
-  bool unused;
-  bar_red(false, unused, barrier, threads, false);
+  if (barrier >= 16 || threads % 32) fail("barrier %u for %u threads does not exist", barrier, threads);
+  BarrierOperands mine = {barrier, threads};
+  meet({"barrier", int(barrier)}, ~0u, &mine, warp_at_barrier);
+  ++barrier_waits[fibers::current];
 }
 
 void bar_sync(b32 barrier) { bar_sync(barrier, 0); }

@@ -2,7 +2,6 @@
 // and the 16-bit conversions. A code is passed as an int; reals are float32.
 #pragma once
 
-GQ_FN float gq_nan() { return gq_as_float(0x7fc00000u); }
 GQ_FN float gq_power_of_two(int exponent) { return gq_as_float(uint(exponent + 127) << 23); }
 GQ_FN int gq_bit_field(uint word, int first, int count) { return (word >> first) & ((1u << count) - 1); }
 GQ_FN int gq_sign_extend(uint code, int bits) { return int(code << (32 - bits)) >> (32 - bits); }
