@@ -34,7 +34,10 @@ class Problem:
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to an H100. Times are in clocks unless they are named otherwise."""
+    """Fitted to an H100, but those of the pair table and of sharing a tile are estimates.
+
+    Times are in clocks unless they are named otherwise.
+    """
 
     launch_us: float = 1.34
     dram_efficiency: float = 0.99
