@@ -43,7 +43,7 @@ def run(plan: Scheduled) -> Emitted:
 
 
 def verify(plan: Emitted) -> None:
-    for program in (*plan.preparation, *plan.programs):
+    for program in plan.all_programs:
         compile(program.text, program.name, "exec")
         assert len({parameter.name for parameter in program.parameters}) == len(program.parameters)
 

@@ -65,7 +65,7 @@ class Result:
 def measure(jobs: Sequence[Job], device: torch.device) -> list[Result]:
     target = machine_for(device, jobs[0].cells[0].target).target
     lowered = [plans.emitted(replace(cell, target=target)) for job in jobs for cell in job.cells]
-    build_all((program for plan in lowered for program in (*plan.preparation, *plan.programs)), target)
+    build_all((program for plan in lowered for program in plan.all_programs), target)
     groups = ((job, list(cells)) for job in jobs for _, cells in itertools.groupby(job.cells, lambda cell: cell.sizes))
     results = (result for job, cells in groups for result in _cells(job, cells, device))
     return list(tqdm(results, "timing", len(lowered), leave=False, unit="cell", disable=None))

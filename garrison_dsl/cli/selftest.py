@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             plans.emitted(options.request_for(case.kernel, own, options.sizes_for(case.kernel, SIZES), case.in_place))
             for case in cases
         ]
-        build_all((program for plan in lowered for program in (*plan.preparation, *plan.programs)), own)
+        build_all((program for plan in lowered for program in plan.all_programs), own)
     for case in cases:
         kernel = case.kernel
         sizes = options.sizes_for(kernel, SIZES)

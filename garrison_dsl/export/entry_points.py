@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from garrison_dsl.export.interface import ALIGNMENT, Argument, Interface, Variant
 from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, constant, op, substitute
-from garrison_dsl.ir.lowered import INT32_MAX, Register
+from garrison_dsl.ir.lowered import MOST_INDEX, Register
 from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
 from garrison_dsl.ir.plan import ORDER, product
 from garrison_dsl.ir.program import Program, Scratch
@@ -17,7 +17,6 @@ from garrison_dsl.templates.tuned.work import SPLIT_K
 from garrison_dsl.templates.writer import BLOCKS
 
 SIGNATURE = "(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)"
-_MOST_INDEX = INT32_MAX - (1 << 16)
 
 
 def usages(interface: Interface) -> dict[str, str]:
@@ -144,7 +143,7 @@ class _Writer:
         yield f"if (const int64_t blocks = {self._c(blocks)}) {{"
         for number, (key, value) in enumerate(program.derived):
             yield f"  const int64_t derived{number} = {self._c(substitute(value, named))};"
-            yield f'  if (derived{number} > {_MOST_INDEX}) return gq_fail("the call is too large; split the batch");'
+            yield f'  if (derived{number} > {MOST_INDEX}) return gq_fail("the call is too large; split the batch");'
             named[Size(key)] = Register(f"derived{number}", "int64")
         values = [places.get(each.key) or self._c(substitute(Size(each.key), named)) for each in program.parameters]
         values += [
@@ -165,7 +164,7 @@ class _Writer:
     def _size_limits(self) -> Iterator[str]:
         for size in (*map(Size, self.interface.sizes), self.interface.plan.row_count):
             refusal = 'return -call.refuse("a size is negative or too large");'
-            yield f"if (uint64_t({self._c(size)}) > {_MOST_INDEX}) {refusal}"
+            yield f"if (uint64_t({self._c(size)}) > {MOST_INDEX}) {refusal}"
 
     def _packed_places(self, number: int) -> dict[str, str]:
         return {key: f"call.data({number}) + {start}" for key, start in self.interface.packed.items()}

@@ -11,6 +11,7 @@ from garrison_dsl.ir.text import brackets, show
 from garrison_dsl.ir.types import ElementType, IntType
 
 INT32_MAX = 2**31 - 1
+MOST_INDEX = INT32_MAX - (1 << 16)  # of a launch; it leaves room for rounding up to whole tiles
 Dtype = Literal["int32", "int64", "uint32", "float32"]
 
 

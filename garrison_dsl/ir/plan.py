@@ -208,6 +208,10 @@ class Emitted(Scheduled):
     scratch: tuple[Scratch, ...]
     zeroes_output: bool
 
+    @property
+    def all_programs(self) -> tuple[Program, ...]:
+        return (*self.preparation, *self.programs)
+
 
 _Stage = TypeVar("_Stage")
 

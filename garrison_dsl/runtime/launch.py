@@ -10,7 +10,7 @@ import torch
 
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import constant
-from garrison_dsl.ir.lowered import INT32_MAX, field_key
+from garrison_dsl.ir.lowered import MOST_INDEX, field_key
 from garrison_dsl.ir.plan import Emitted
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.storage import Storage
@@ -20,7 +20,6 @@ from garrison_dsl.templates.writer import BLOCKS
 from garrison_dsl.tensors import Format, QuantizedTensor, torch_dtype
 
 Values = dict[str, Any]  # by a parameter's key
-_MOST_INDEX = INT32_MAX - (1 << 16)  # room for rounding up to whole tiles
 
 
 def add_value(values: Values, name: str, value: Any) -> None:
@@ -57,8 +56,8 @@ class Step:
         known = {**sizes, BLOCKS: (blocks := constant(program.blocks, sizes))}
         for key, value in program.derived:
             known[key] = constant(value, known)
-        if max(known.values()) > _MOST_INDEX:
-            raise error(f"a call is limited to {_MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
+        if max(known.values()) > MOST_INDEX:
+            raise error(f"a call is limited to {MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
         self._function = machine.load(program) if blocks else None
         fixed = (known.get(each.key) if each.dtype == "int32" else None for each in program.parameters)
         self._arguments: list[Any] = [*fixed, blocks]
@@ -83,8 +82,8 @@ class Call:
         self.device, tiling = machine.device, plan.tiling
         output, known = plan.epilogue.tensor, {**sizes, BLOCKS: tiling.blocks, SPLIT_K: tiling.split_k}
         self._format, self._shape = format, tuple(constant(size, sizes) for size in output.shape)
-        if math.prod(self._shape[:-1]) > _MOST_INDEX:
-            raise error(f"a call is limited to {_MOST_INDEX} rows", "split the batch")
+        if math.prod(self._shape[:-1]) > MOST_INDEX:
+            raise error(f"a call is limited to {MOST_INDEX} rows", "split the batch")
         self._outputs = [
             (name, field_key(output.name, name), tuple(map(constant, stored.shape)), torch_dtype(stored.word))
             for name, stored in Storage(output.format, self._shape).tensors.items()

@@ -85,9 +85,10 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
     """Use another kernel's packing, in whichever direction this kernel sums."""
     made_by = packs.request
     why = "it was packed together with other arguments, or for another target"
+    request = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, may_fold=made_by.may_fold)
     for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
-        wanted = replace(request, trust=made_by.trust, groups_in_order=made_by.groups_in_order, transposed=transposed)
-        plan = plans.packed(wanted := replace(wanted, may_fold=made_by.may_fold))
+        wanted = replace(request, transposed=transposed)
+        plan = plans.packed(wanted)
         alike = plan.tuned and _signature(plan) == packs.signature and _sources(wanted) == {name}
         if alike and not _overflows(plan, packs.faults):
             read = {each.key for program in plans.emitted(wanted).programs for each in program.parameters}

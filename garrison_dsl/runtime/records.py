@@ -16,7 +16,7 @@ from garrison_dsl.ir.plan import Scheduled
 from garrison_dsl.ir.text import show_format, show_kernel
 from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.passes.schedule import launched, problem_of
-from garrison_dsl.toolchain.cache import cache_directory
+from garrison_dsl.toolchain.cache import CACHE_FIX, cache_directory
 
 FORMAT_VERSION = 1
 _UNSAVED: dict[Key, Record] = {}
@@ -102,7 +102,7 @@ def store(record: Record) -> None:
             Path(aside, "record").replace(_path(record.key))
     except OSError as cause:
         message = f"cannot write to {_folder()}: {cause.strerror}"
-        raise error(message, "set GARRISON_CACHE_DIR to a writable folder with free space") from None
+        raise error(message, CACHE_FIX) from None
 
 
 def _record(key: dict[str, Any], kernel: Any, tiling: dict[str, Any], microseconds: Any) -> Record:

@@ -32,11 +32,10 @@ def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int 
 
 def host_microseconds(calls: Calls) -> float:
     """How long Python takes to queue one CUDA call."""
-    queue = _clock_timer([lambda: [calls[0]() for _ in range(_QUEUED)]], torch.device("cpu"))
     samples = []
     for _ in range(ROUNDS * REPLAYS):
         torch.cuda.synchronize()
-        samples.append(queue() / _QUEUED)
+        samples.append(_on_the_clock(calls, _QUEUED))
     return statistics.median(samples)
 
 
@@ -68,14 +67,14 @@ def _graph_timer(calls: Calls) -> Callable[[], float]:
 
 
 def _clock_timer(calls: Calls, device: torch.device) -> Callable[[], float]:
-    repeats = _QUEUED if device.type == "mps" else 1
+    if device.type == "mps":
+        return lambda: _on_the_clock(calls, _QUEUED, torch.mps.synchronize)
+    return lambda: _on_the_clock(calls, 1)
 
-    def timer() -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            calls[0]()
-        if device.type == "mps":
-            torch.mps.synchronize()
-        return (time.perf_counter() - start) * 1e6 / repeats
 
-    return timer
+def _on_the_clock(calls: Calls, repeats: int, wait: Callable[[], object] = lambda: None) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        calls[0]()
+    wait()
+    return (time.perf_counter() - start) * 1e6 / repeats

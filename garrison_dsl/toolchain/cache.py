@@ -11,7 +11,7 @@ from pathlib import Path
 from garrison_dsl.errors import error
 
 FORMAT_VERSION = 1
-_FIX = "set GARRISON_CACHE_DIR to a writable folder with free space"
+CACHE_FIX = "set GARRISON_CACHE_DIR to a writable folder with free space"
 
 
 def cache_directory() -> Path:
@@ -21,7 +21,7 @@ def cache_directory() -> Path:
     try:
         return base.expanduser() / f"v{FORMAT_VERSION}"
     except RuntimeError:
-        raise error(f"there is no home folder for the kernel cache {base}", _FIX) from None
+        raise error(f"there is no home folder for the kernel cache {base}", CACHE_FIX) from None
 
 
 def lookup(key_parts: Sequence[str], suffix: str) -> Path | None:
@@ -50,7 +50,7 @@ def cached(key_parts: Sequence[str], suffix: str, build: Callable[[Path], None])
                 return built.replace(directory / (_digest(file.read()) + suffix))
     except OSError as cause:
         message = f"cannot write to the kernel cache {directory.parent}: {cause.strerror}"
-        raise error(message, _FIX) from None
+        raise error(message, CACHE_FIX) from None
 
 
 def _entry_directory(key_parts: Sequence[str]) -> Path:
