@@ -25,6 +25,7 @@ class Problem:
     decode_steps: float  # instructions for a thread's part of one blob of each sum
     table_steps: int  # how many more it takes without a table of pairs
     promote_steps: float  # instructions for each accumulator in a step
+    row_scales: int  # of each row in a step
     deals_runs: bool  # every tile is in the shared part of the work
     depends_on_data: bool
 
@@ -116,6 +117,6 @@ def _step_costs(
         * max(together / rates.l2_bytes_per_clock, active / rates.l2_bytes_per_clock_in_all),
         "tensor cores": together * blobs * multiply,
         "decode instructions": together * tiling.groups * per_warp * rates.issue_cost,
-        "too few warps": per_warp * rates.warp_latency + rates.step_latency,
+        "too few warps": (per_warp * rates.warp_latency + rates.step_latency) / tiling.teams,
         "too few stages": rates.memory_latency / (tiling.stages - 1),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.expr import Expr, Int, walk
@@ -19,7 +19,7 @@ from garrison_dsl.passes.extraction import ALL_BITS, Extraction, plan_extraction
 
 @dataclass(frozen=True)
 class Decoder:
-    """Registers that hold `core / 2^gap`, once `bias` is taken off each lane."""
+    """Registers that hold `core / 2^gap`, once `bias` is taken off each lane and `centre` is added."""
 
     kind: str
     extraction: Extraction
@@ -28,6 +28,7 @@ class Decoder:
     gap: int = 0
     bias: float = 0
     exact: bool = True
+    centre: float = 0  # too small to add before the scale is applied
 
     @property
     def bits(self) -> int:
@@ -47,6 +48,31 @@ def _find_decoder(values: tuple[float, ...], carrier: Carrier, zero_point: bool)
         return None
     best = min(found, key=lambda decoder: (not decoder.exact, decoder.bits, _cost(decoder)))
     _check_every_code(best, values, carrier, carrier.bits, 0)
+    return best
+
+
+@cache
+def find_centred_decoder(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
+    """Two's complement is symmetric about -1/2: a sign and an odd number of halves, which a subnormal holds as it is.
+
+    One fused multiply-add then applies the scale and moves the centre back. Only bfloat16 has the range for that.
+    """
+    if carrier != BFLOAT16 or len(values) < 4 or not all(map(math.isfinite, values)) or max(values) <= 0:
+        return None
+    count, step = len(values), -2 * min(values) / len(values)
+    if sorted(values) != [step * (each - count // 2) for each in range(count)] or math.frexp(step)[0] != 0.5:
+        return None
+    size_bits, found = count.bit_length() - 2, []
+    recode = tuple(int(abs(value / step + 0.5)) + (value < 0) * count // 2 for value in values)
+    for half_bit in range(BFLOAT16.man + 1 - size_bits):
+        extraction = plan_extraction((*range(half_bit + 1, half_bit + 1 + size_bits), 15), 16)
+        registers = _each(extraction, partial(extraction.register, background=1 << half_bit))
+        half = BFLOAT16.value(1 << half_bit)
+        found.append(
+            Decoder("centred integer", extraction, recode, registers, _lowest_bit(step / 2 / half), centre=-half)
+        )
+    best = min(found, key=_cost)
+    _check_every_code(best, values, carrier, 16, 0)
     return best
 
 
@@ -201,7 +227,7 @@ def _check_every_code(
             register = _run(subtract(decoder.registers[slot // lanes], decoder.bias, carrier), words)
             lane = register >> slot % lanes * lane_bits & (1 << lane_bits) - 1
             assert lane >> shift << shift == lane and lane >> shift + carrier.bits == 0, "stray bits"
-            got = carrier.value(lane >> shift)
+            got = carrier.value(lane >> shift) + decoder.centre
             wanted = math.ldexp(values[code], -decoder.gap)
             assert math.isinf(wanted) or got == rounded(carrier, wanted), f"{decoder.kind}: code {code} gives {got}"
 

@@ -58,7 +58,7 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
     if plan.request.trust == "carrier":
         rows.append(("rejected", "the short recipe: some prepared values are outside its range, or are not finite"))
     if not plan.request.may_fold:
-        rows.append(("rejected", "folding scales into the carrier: it is exact only if neighbouring ones are close"))
+        rows.append(("rejected", "recipes that fold scales: those are exact only if the scales lie in a narrow range"))
     if tuned.promotion:
         rows.append(("promotion", f"partial sums join the float32 total every {tuned.promotion} products"))
     if plan.column_operands[0].group_index is not None:

@@ -66,11 +66,16 @@ def repeat(lane: int, lane_bits: int) -> int:
 
 @cache
 def plan_extraction(targets: tuple[int, ...], lane_bits: int) -> Extraction:
-    """Greedy: each fetch takes as many of the missing bits as any could."""
-    free = [set(range(lane_bits)) for _ in targets]
     # No shift is free, and a left shift can run as a multiplication, beside the other bit operations.
     shifts = [0, *range(-1, -lane_bits, -1), *range(1, lane_bits)]
-    registers = []
+    evenly = sorted(shifts, key=lambda shift: shift % len(targets) != 0)
+    plans = (_greedy(targets, lane_bits, order) for order in (shifts, evenly))
+    return min(plans, key=lambda plan: sum(map(len, plan.fetches)))
+
+
+def _greedy(targets: tuple[int, ...], lane_bits: int, shifts: list[int]) -> Extraction:
+    """Each fetch takes as many of the missing bits as any could, with the first shift that does."""
+    free, registers = [set(range(lane_bits)) for _ in targets], []
     for _ in range(lane_bits):
         missing, fetches = list(targets), []
         while missing:

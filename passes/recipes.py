@@ -24,7 +24,15 @@ from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import E8M0, FLOAT32, INT32, UINT8, FloatType, IntType, TableType
 from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
-from garrison_dsl.passes.decoders import Decoder, count_steps, find_decoder, find_narrow_decoder, identity, subtract
+from garrison_dsl.passes.decoders import (
+    Decoder,
+    count_steps,
+    find_centred_decoder,
+    find_decoder,
+    find_narrow_decoder,
+    identity,
+    subtract,
+)
 from garrison_dsl.passes.extraction import repeat
 from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
 from garrison_dsl.passes.folding import PLACES, Fold
@@ -44,7 +52,7 @@ class RecipeBuilder:
     def __post_init__(self) -> None:
         self.streams, self.carrier = Streams(self.coordinates), self.instruction.column_carrier
 
-    def build(self, short: bool) -> Recipe:
+    def build(self, short: bool, may_fold: bool) -> Recipe:
         form, values = self.operand.form, core_values(self.operand)
         if form and values:
             form = _with_zero_point(form, values, self.carrier) or form
@@ -54,7 +62,10 @@ class RecipeBuilder:
                 place = self.instruction.bits, self.instruction.shift(self.carrier)
                 return self._short(form, scaled, find_narrow_decoder(scaled, self.carrier, *place))
             if decoder := find_decoder(scaled, self.carrier, form.zero is not None):
-                return self._short(form, scaled, decoder)
+                recipe = self._short(form, scaled, decoder)
+                if may_fold and form.scales and form.zero is None and form.offset is None:
+                    return self._centred(form, scaled, recipe) or recipe
+                return recipe
         return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
 
     def folded(self) -> Recipe:
@@ -67,7 +78,14 @@ class RecipeBuilder:
         first, second = (Bitcast(E8M0, self.streams.code(fold.top, 8, 0, which)) for which in range(2))
         faults = _unless(self._matches(op("*", _look_up(fold.values, joined), fold.scale), 2.0**-20, 0.0))
         code = Round(UINT8, _look_up(fold.recode, joined))
-        return self._recipe("folded scales", code, PLACES, registers, fold.multiplier, faults, 0, ((first, second),))
+        recipe = self._recipe("folded scales", code, PLACES, registers, fold.multiplier, faults, 0, ((first, second),))
+        return replace(recipe, folds=True)
+
+    def _centred(self, form: Form, values: tuple[float, ...], rival: Recipe) -> Recipe | None:
+        """If there is one, and it is shorter."""
+        decoder = find_centred_decoder(values, self.carrier)
+        recipe = decoder and replace(self)._short(form, values, decoder)
+        return replace(recipe, folds=True) if recipe and recipe.steps < rival.steps else None
 
     def _dense(self) -> Recipe:
         decoder, value = identity(self.carrier), self.operand.value
@@ -125,6 +143,12 @@ class RecipeBuilder:
             offsets, held_offset, exact_offset = self._pairs(_as_real(form.offset), -left_out, carrier)
             registers = self._each(lambda n: word(f"fma_{carrier}", registers[n], scales(n), offsets(n)))
             result, exact_scale = op("+", result, held_offset), exact_scale and exact_offset
+        elif decoder.centre:
+            centre = Int(repeat(nearest_code(carrier, decoder.centre), 16))
+            shifts = self._each(lambda n: word(f"multiply_{carrier}", scales(n), centre))
+            registers = self._each(lambda n: word(f"fma_{carrier}", registers[n], scales(n), shifts[n]))
+            shift = Round(carrier, op("*", held_scale, decoder.centre))
+            result = op("+", op("*", op("-", held, decoder.centre), held_scale), shift)
         elif form.scales or decoder.gap != left_out:
             registers = self._each(lambda n: word(f"multiply_{carrier}", registers[n], scales(n)))
         roundings = (not decoder.exact) + (not exact_scale) + bool(form.scales or form.offset is not None)

@@ -21,7 +21,8 @@ from garrison_dsl.passes.costs import Problem, estimate
 from garrison_dsl.passes.decoders import count_steps
 from garrison_dsl.templates import general
 from garrison_dsl.templates.tuned.kernel import consumer_registers
-from garrison_dsl.templates.tuned.producer import threads_copy
+from garrison_dsl.templates.tuned.producer import working_warps
+from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.shared import TENSOR_COLUMNS, SharedMemory, fused_encoding, tensor_columns
 
 CPU_TILING = Tiling(block_m=96, block_n=64, block_k=512, consumers=1)
@@ -29,6 +30,7 @@ GENERAL_TILING = Tiling(block_m=32, block_n=32, block_k=64, consumers=128)
 BLOCK_MS = (8, 16, 32, 64, 128, 256)
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 MOST_STAGES, SPARE_REGISTERS = 8, 28
+FEWEST_STAGES, QUEUE_US = 4, 0.9  # beyond the fewest, as many stages as DRAM fills in this time
 
 
 def run(plan: Packed) -> Scheduled:
@@ -79,8 +81,11 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
     for tiling in _candidates(plan, tuned, _block_k(plan, tuned, pins.get("block_k"))):
         room = target.shared_bytes // tiling.resident - KIB
         one, two = (SharedMemory.of(plan, tuned, replace(tiling, stages=n), encoding is not None).total for n in (1, 2))
-        stages = pins["stages"].value if "stages" in pins else max(min((room - one) // (two - one) + 1, MOST_STAGES), 2)
-        needed, available = _registers(plan, tuned, tiling), consumer_registers(target, tiling)
+        stages = max(
+            min((room - one) // (two - one) + 1, _useful_stages(plan, tiling)) // tiling.teams * tiling.teams, 2
+        )
+        stages = pins["stages"].value if "stages" in pins else stages
+        needed, available = _registers(plan, tuned, tiling), consumer_registers(target, tuned, tiling)
         tiling, size, why = replace(tiling, stages=stages), one + (stages - 1) * (two - one), None
         if size > room:
             why = f"shared memory: needs {size} bytes, and a block has {room}"
@@ -90,6 +95,8 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
             why = f"tensor memory: needs {columns} columns, and a block has {TENSOR_COLUMNS}"
         elif not 2 <= stages <= 32:
             why = "stages: the ring needs 2 to 32"
+        elif tiling.teams > 1 and (stages % tiling.teams or stages < 2 * tiling.teams):
+            why = "teams: each needs the same number of stages, and at least two"
         elif encoding and tiling.block_n % constant(encoding.run):
             why = f"output scales: {constant(encoding.run)} columns share one"
         if why:
@@ -97,6 +104,14 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
         else:
             fit.append(tiling)
     return _meet_pins(plan, tuned, fit, dropped, pins), tuple(Rejection(str(tiling), why) for tiling, why in dropped)
+
+
+def _useful_stages(plan: Packed, tiling: Tiling) -> int:
+    """With more weights in flight than DRAM's latency calls for, some blocks starve the others and all end late."""
+    target = plan.request.target
+    in_flight = tiling.resident * tiling.block_n // BLOB_ROWS * sum(packing.blob_bytes for packing in plan.packings)
+    enough = FEWEST_STAGES + int(QUEUE_US * target.dram_bytes_per_us / target.processors / in_flight)
+    return max(min(enough, MOST_STAGES) if tiling.block_m <= 64 else MOST_STAGES, 3 * tiling.teams)
 
 
 @lru_cache(maxsize=512)
@@ -138,8 +153,8 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         each = min(rows, math.ceil(rows / used + math.sqrt(rows / used)))  # with room for an uneven spread
         used, each = (max(used // 2, 1), max(rows // matrices.count // 2, 1)) if least else (used, each)
     grid = 1 if least else min(max(8, 1 << each.bit_length() >> 2), 128)
-    scales = bool(plan.recipes[0].scales) + (tuned.source.scale is not None)
-    per_promotion = max(scales, 1) + 2 * tuned.instruction.sums_integers
+    both_scaled = bool(plan.recipes[0].scales) and tuned.source.scale is not None
+    per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * tuned.instruction.sums_integers
     decode_steps = sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes)
     table_steps = sum(count_steps(recipe.pairs) - 2 * len(recipe.pairs) for recipe in plan.recipes)
     return Problem(
@@ -152,6 +167,7 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         decode_steps=decode_steps - table_steps,
         table_steps=table_steps,
         promote_steps=per_promotion * BLOB_DEPTH / tuned.promotion if tuned.promotion else 0,
+        row_scales=0 if tuned.source.scale is None else BLOB_DEPTH // tuned.source.scale_grain,
         deals_runs=matrices.kind == "routed",
         depends_on_data=bool(matrices.groups),
     )
@@ -159,27 +175,25 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
 
 def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
     target = plan.request.target
-    busy = threads_copy(tuned) or tuned.source.scale is not None
     uses_tensor_memory = tuned.instruction.family == "tcgen05"
     all_reps, block_ms = (2,) if tuned.transposed or uses_tensor_memory else (1, 2), BLOCK_MS[uses_tensor_memory:]
     one_table = len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
     tables = (False, True) if one_table else (False,)
     for instruction, block_m, groups, reps in itertools.product(tuned.instructions, block_ms, (1, 2, 4), all_reps):
-        for resident, pair_table in itertools.product((1,) if uses_tensor_memory else (1, 2, 3, 4), tables):
-            tiling = Tiling(
-                block_m,
-                BLOB_ROWS * groups * reps,
-                block_k,
-                128 * groups,
-                2,
-                32,
-                instruction.family,
-                resident,
-                pair_table,
-            )
+        producers = 32 * working_warps(target, tuned, block_m)
+        # More warps hide more latency. They come from other blocks, or from teams within one.
+        crowds = [(1, 1)]
+        if not uses_tensor_memory:
+            crowds += [(resident, 1) for resident in (2, 3, 4)]
+            crowds += [(1, teams) for teams in (2, 4) if groups * teams <= 4 and reps == all_reps[0]]
+        for (resident, teams), pair_table in itertools.product(crowds, tables):
+            shape = block_m, BLOB_ROWS * groups * reps, block_k
+            tiling = Tiling(*shape, 128 * groups * teams, 2, producers, instruction.family, resident, pair_table, teams)
             # Registers move between whole warpgroups only.
-            cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(target, tiling)
-            tiling = replace(tiling, producers=128) if busy or cramped else tiling
+            cramped = target.moves_registers and _registers(plan, tuned, tiling) > consumer_registers(
+                target, tuned, tiling
+            )
+            tiling = replace(tiling, producers=128) if cramped else tiling
             if tiling.threads * resident <= target.threads:
                 yield tiling
 
@@ -205,8 +219,10 @@ def _block_k(plan: Packed, tuned: Tuned, pin: Pin | None) -> int:
 
 def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     tiles, bits = len(plan.gemms) * tiling.reps, tuned.instruction.bits
-    sums = tiles * tiling.block_m // 2 * (2 if tuned.promotion else 1)
-    halves = 2 if tiling.family == "wgmma" or tuned.promotion else 1
+    sums, halves = tiles * tiling.block_m // 2, 2 if tiling.family == "wgmma" or tuned.promotion else 1
+    if parts := parts_of(plan, tuned, tiling):
+        return sums + parts.registers + parts.sets * 2 * bits + SPARE_REGISTERS - 4 * (sums == 128)
+    sums *= 2 if tuned.promotion else 1
     decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
     # ptxas loads the rows of several mma.sync ahead, and spills to do so.
     row_fragments = (28 if tiling.block_m > 32 else 14) * (tiling.family == "mma" and tiling.block_m >= 32)

@@ -69,7 +69,9 @@ def _recipe(plan: Selected, tuned: Tuned, number: int) -> Recipe:
     value, unsorted = rename(operand.value), rename(operand.unsorted)
     renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
     builder = RecipeBuilder(renamed, coordinates, tuned.instruction, tuned.column_units[number], tuned.promotion)
-    recipe = builder.folded() if tuned.folds_scales else builder.build(short=plan.request.trust == "recipe")
+    recipe = (
+        builder.folded() if tuned.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)
+    )
 
     # Either direction may use this packing, and the transposed one applies each packed row's scale in registers.
     per_row = [rename(factor) for factor in (*operand.late, *operand.outer) if row.name in factor.indices]

@@ -72,9 +72,14 @@ def _torch_int4(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
 
 
 def _gemlite(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
-    maker = importlib.import_module("gemlite.helper").A16W4_HQQ_INT(device=w.device, dtype=torch.bfloat16)
-    scales = w.fields["s"].clone()
-    layer = maker.from_weights(_unsigned_codes(w), scales, torch.full_like(scales, 8))
+    helper, settings = importlib.import_module("gemlite.helper"), {"device": w.device, "dtype": torch.bfloat16}
+    codes, scales = w.fields["q"].view(torch.uint8).clone(), w.fields["s"].clone()
+    if workload.weights == "mxfp4":
+        layer = helper.A16W4_MXFP(**settings).from_packed_weights(codes, scales)
+    elif workload.weights == "nvfp4":
+        layer = helper.A16W4_NVFP(**settings).from_packed_weights(codes, scales=scales, meta_scale=1 / w.fields["g"])
+    else:
+        layer = helper.A16W4_HQQ_INT(**settings).from_weights(_unsigned_codes(w), scales, torch.full_like(scales, 8))
     return lambda x: partial(layer, x)
 
 

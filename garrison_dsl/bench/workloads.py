@@ -36,8 +36,8 @@ class Workload:
 
 WORKLOADS = {
     "int4": Workload("int4_group", ("Humming", "torch int4", "GemLite")),
-    "mxfp4": Workload("mxfp4", ("Humming",)),
-    "nvfp4": Workload("nvfp4", ("Humming",)),
+    "mxfp4": Workload("mxfp4", ("Humming", "GemLite")),
+    "nvfp4": Workload("nvfp4", ("Humming", "GemLite")),
     "nf4": Workload("bnb4", ("bitsandbytes",)),
     "nf4-grad": Workload("bnb4", ("bitsandbytes",), form="input_grad"),
     "fp8": Workload("fp8_row", ("_scaled_mm", "Humming"), "fp8_row"),

@@ -84,7 +84,7 @@ MODELS = (
     Model(r"cp\.async\.commit_group", "cp_async_commit_group"),
     Model(r"cp\.async\.wait_group", "cp_async_wait_group"),
     Model(r"cp\.async\.wait_all", "cp_async_wait_all"),
-    Model(rf"cp\.async\.bulk{_BULK}", "cp_async_bulk", "", _FROM_900),
+    Model(rf"cp\.async\.bulk{_BULK}(?:\.L2::cache_hint)?", "cp_async_bulk", "", _FROM_900),
     Model(rf"cp\.async\.bulk\.tensor\.2d{_BULK}", "cp_async_bulk_tensor", "", _FROM_900),
     # Tensor cores
     Model(rf"{_MMA}k16\.row\.col\.f32\.{_HALF}\.\1\.f32", "mma", r"Type::\1, Type::\1"),
@@ -126,7 +126,7 @@ MODELS = (
     Model(r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)|prefetch\.global\.L2", "no_effect"),
     Model(r"fence\.proxy\.async(?:\.global|\.shared::cta)?", "no_effect", "", _FROM_900),
     Model(r"fence\.mbarrier_init\.release\.cluster|prefetch\.tensormap", "no_effect", "", _FROM_900),
-    Model(r"griddepcontrol\.(?:wait|launch_dependents)", "no_effect", "", _FROM_900),
+    Model(r"createpolicy\.fractional\.L2::evict_first\.b64", "no_effect"),
     Model(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", "no_effect", "", _FROM_900),
 )
 

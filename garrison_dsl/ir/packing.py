@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from garrison_dsl.hardware.instructions import Carrier
-from garrison_dsl.ir.expr import Expr, Int
+from garrison_dsl.ir.expr import Expr, Int, walk
 from garrison_dsl.ir.lowered import Axis, Register
 from garrison_dsl.layout import Layout
 
@@ -68,6 +68,14 @@ class Recipe:
     roundings: int
     steps: float  # instructions for each register
     pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of the codes each, in the same way
+    folds: bool = False  # it needs tame scales, and a request with `may_fold` off gets one that does not
+
+    @property
+    def shares_scales(self) -> bool:
+        """Whether a thread's two rows have the same `scales`."""
+        rows = {self.coordinates.thread_row(which) for which in range(2)}
+        per_row = any(each in rows for each in walk(*(scale for pair in self.scales for scale in pair)))
+        return not per_row and all(stream.shared for stream in self.streams)
 
 
 @dataclass(frozen=True)

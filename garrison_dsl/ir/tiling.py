@@ -19,6 +19,7 @@ class Tiling:
     family: Family | None = None
     resident: int = 1  # blocks on one multiprocessor
     pair_table: bool = False  # two codes at a time are looked up in shared memory
+    teams: int = 1  # of consumers, which take the steps in turn and then add up their sums
     # The last two are arguments of the launch: changing them compiles nothing.
     split_k: int = 1  # the most blocks that share a tile
     blocks: int = 0
@@ -28,9 +29,13 @@ class Tiling:
         return self.consumers + self.producers
 
     @property
+    def team_threads(self) -> int:
+        return self.consumers // self.teams
+
+    @property
     def groups(self) -> int:
-        """Consumer warpgroups."""
-        return self.consumers // 128
+        """The warpgroups of a team."""
+        return self.team_threads // 128
 
     @property
     def reps(self) -> int:
@@ -41,7 +46,7 @@ class Tiling:
         text = f"block_m={self.block_m} block_n={self.block_n} block_k={self.block_k} threads={self.threads}"
         if self.family is None:
             return text
-        text += " pair_table" * self.pair_table
+        text += " pair_table" * self.pair_table + f" teams={self.teams}" * (self.teams > 1)
         return f"{self.family} {text} stages={self.stages} resident={self.resident} split_k={self.split_k}"
 
 

@@ -71,7 +71,7 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
         made[packing.key] = torch.empty(packing.bytes // 4, dtype=torch.int32, device=device)
         Step(machine, packer, request.sizes)({**values, **made, FAULTS: report})
     faults = int(report.item())
-    if faults & RECIPE_FAILS and plan.tuned.folds_scales:
+    if faults & RECIPE_FAILS and any(recipe.folds for recipe in plan.recipes):
         return pack(machine, replace(request, may_fold=False), values)
     if faults & RECIPE_FAILS and request.trust == "recipe":
         _warn(request, "takes a longer decode: some values are outside what the short one handles, or are not finite")

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.ir.expr import Expr, constant, op
-from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
 from garrison_dsl.ir.plan import Scheduled, Tuned
 from garrison_dsl.ir.tiling import Tiling
@@ -22,16 +21,14 @@ class Context:
     tuned: Tuned
     shared: SharedMemory
     base: Expr  # the address of shared memory
-    warp: Expr  # in the block
+    warp: Expr  # in the block, or in its team for a consumer
     lane: Expr
+    thread: Expr  # likewise
+    team: Expr
 
     @property
     def tiling(self) -> Tiling:
         return self.plan.tiling
-
-    @property
-    def thread(self) -> Expr:
-        return Var("thread", self.tiling.threads - 1)
 
     @cached_property
     def instruction(self) -> Instruction:
@@ -76,6 +73,10 @@ class Context:
 
     def shared_integer(self, stem: str, address: Expr, high: int = 2**31 - 1) -> Expr:
         return self.body.let(stem, self.body.call("shared_integer", address, dtype="int32"), high)
+
+    def agreed_integer(self, stem: str, address: Expr) -> Expr:
+        """One that the whole warp reads. Taken from one lane, it can live in ptxas's uniform registers."""
+        return self.body.let(stem, self.body.call("from_lane", self.shared_integer("read", address), 0, dtype="int32"))
 
 
 class Ring:

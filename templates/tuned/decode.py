@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Expr, op, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, op, substitute, walk
 from garrison_dsl.ir.lowered import Register, word
 from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS, code_word, stream_word
 from garrison_dsl.ir.simplify import simplify
@@ -29,7 +29,7 @@ class Decoder:
         body, context, threads = self.body, self.context, self.context.tiling.consumers
         table = context.base + context.shared.pair_table
         with body.loop("trip", PAIR_TABLE_BYTES // 16 // threads) as trip:
-            item = body.let("item", trip * threads + context.thread)
+            item = body.let("item", trip * threads + context.team * context.tiling.team_threads + context.thread)
             entry = substitute(self.plan.recipes[0].pairs[0], {code_word(0): word("shift_right", item, 3)})
             body.do("fill_shared", table + item * 16, entry)
         body.do("sync_consumers", threads)
@@ -38,20 +38,19 @@ class Decoder:
     def index(self, tile: Expr | int, register: Expr | int) -> Expr:
         return op("+", op("*", tile, self.per_tile), register)
 
-    def decode(self, piece: Piece, stage: Expr, step: Expr, instructions: range) -> None:
-        registers = range(4 * instructions.start, 4 * instructions.stop)
+    def decode(self, piece: Piece, stage: Expr, step: Expr, instructions: range, tile: int | None = None) -> None:
+        """For one tile, or for all."""
+        registers, reps = range(4 * instructions.start, 4 * instructions.stop), self.context.tiling.reps
+        if tile is not None:
+            self._direct(piece, stage, registers, tile // reps, Int(tile % reps))
+            return
         for gemm in range(len(self.plan.gemms)):
             if self.context.tuned.transposed:
                 for half in range(registers.start * 2 // self.per_tile, registers.stop * 2 // self.per_tile):
                     self._transposed(piece, stage, step, gemm, half)
-                continue
-            with self.body.loop("rep", self.context.tiling.reps, "unroll") as rep:
-                values = self.read(
-                    self.plan.recipes[gemm].registers[registers.start : registers.stop], piece, stage, gemm, rep
-                )
-                for number, value in zip(registers, values):
-                    index = self.index(gemm * self.context.tiling.reps + rep, number)
-                    self.body.assign(self.body.at(self.fragments, index), value, "uint32")
+            else:
+                with self.body.loop("rep", reps, "unroll") as rep:
+                    self._direct(piece, stage, registers, gemm, rep)
 
     def read(self, exprs: Sequence[Expr], piece: Piece, stage: Expr, gemm: int, rep: Expr) -> list[Expr]:
         """Expressions of a recipe, for this thread's rows in one rep."""
@@ -61,6 +60,12 @@ class Decoder:
         return self._read(
             exprs, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane
         )
+
+    def _direct(self, piece: Piece, stage: Expr, registers: range, gemm: int, rep: Expr) -> None:
+        exprs = self.plan.recipes[gemm].registers[registers.start : registers.stop]
+        for number, value in zip(registers, self.read(exprs, piece, stage, gemm, rep)):
+            index = self.index(gemm * self.context.tiling.reps + rep, number)
+            self.body.assign(self.body.at(self.fragments, index), value, "uint32")
 
     def _transposed(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
         """Each warp decodes a quarter of the blob's depth, for all its rows, and transposes that 8 x 8 at a time."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Expr, constant, op, substitute
+from garrison_dsl.ir.expr import Expr, constant, op, substitute, walk
 from garrison_dsl.ir.lowered import Accumulator, Call, Register, Slot, real, word
 from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS
 from garrison_dsl.ir.plan import ORDER, Elementwise
@@ -36,26 +36,48 @@ class Epilogue:
         value = context.tuned.epilogue
         self.values = [simplify(substitute(value, {**piece.rows.fixed, self.plan.column: c})) for c in self.columns]
         sums = {Accumulator(number): Register("$sum") for number in range(len(self.plan.gemms))}
+        row_axes = {axis.name for axis in self.plan.rows}
         for each in self.values:
-            body.hoist(substitute(each, sums), {"$sum", *(axis.name for axis in self.plan.rows)})
+            body.hoist(substitute(each, sums), {"$sum", *row_axes})
+        self.reads_by_row = any(isinstance(each, Slot) and each.indices & row_axes for each in walk(*self.values))
+        self.routed_rows = row_map.deal_rows(piece.rows) if context.tuned.matrices.kind == "routed" else None
 
-    def store(self, output: Elementwise) -> None:
+    def store(self, output: Elementwise, spare_registers: int) -> None:
+        """A read cannot start ahead of an earlier store, so rows that read anything are computed in batches first."""
         body, plan = self.body, self.plan
         scattered = self.context.tuned.transposed and plan.column_operands[0].group_index is not None
         columns = [Slot(ORDER, "", INT32, (column,)) if scattered else column for column in self.columns]
         for column in columns:
             body.hoist(column, set())
-        with body.loop("row_number", self.context.tiling.block_m // 4, "unroll") as number:
-            row, places, values = self._row(number)
-            if self.context.tuned.matrices.kind != "routed":
-                places = self.row_map.places(self.piece.rows, row, inside=True)
-            subscripts = [places[axis] for axis in plan.rows]
-            together = 2 if self.paired else 1
-            with body.when(op("<", row, self.piece.rows.count)):
-                for first in range(0, len(columns), together):
-                    with body.when(op("<", self.first_column + self.offsets[first], plan.column.extent)):
-                        elements = [([*subscripts, columns[i]], values[i]) for i in range(first, first + together)]
-                        store_elements(body, output, elements)
+        rows, width = self.context.tiling.block_m // 4, len(columns)
+        most = max((64 if spare_registers >= 64 else 32 if spare_registers >= 32 else 16) // width, 1)
+        batch = min(rows, most) if self.reads_by_row or self.routed_rows else 1
+        with body.loop("batch", rows // batch, "unroll") as outer:
+            outputs, found = body.array("outputs", batch * width, "float32"), body.array("output_rows", batch, "int32")
+            with body.loop("row_number", batch, "unroll") as number:
+                row = self._find_row(outer * batch + number)
+                body.assign(body.at(found, number), row)
+                for index, value in enumerate(self._outputs(outer * batch + number, row)):
+                    body.assign(body.at(outputs, number * width + index), value, "float32")
+            with body.loop("row_number", batch, "unroll") as number:
+                values = [Register(body.at(outputs, number * width + index)) for index in range(width)]
+                offset = self._row_offset(outer * batch + number)
+                # Rows that are stored need no clamping, so their addresses differ by constants.
+                row = self.piece.rows.first + offset
+                row = body.let("row", body.at(found, number), self.row_map.last_row) if self.routed_rows else row
+                self._store_row(output, offset, row, columns, values)
+
+    def _store_row(
+        self, output: Elementwise, offset: Expr, row: Expr, columns: list[Expr], values: list[Register]
+    ) -> None:
+        body, plan, together = self.body, self.plan, 2 if self.paired else 1
+        places = self.row_map.places_of(self.piece.rows, row)
+        subscripts = [places[axis] for axis in plan.rows]
+        with body.when(op("<", offset, self.piece.rows.count)):
+            for first in range(0, len(columns), together):
+                with body.when(op("<", self.first_column + self.offsets[first], plan.column.extent)):
+                    elements = [([*subscripts, columns[i]], values[i]) for i in range(first, first + together)]
+                    store_elements(body, output, elements)
 
     def encode(self, encoding: Encoding) -> None:
         body, context, tiling, rows = self.body, self.context, self.context.tiling, self.piece.rows
@@ -66,15 +88,16 @@ class Epilogue:
             body.when(op("<", band * height, rows.count)),
         ):
             with body.loop("row_number", height // 4, "unroll") as number:
-                row, _, values = self._row(band * (height // 4) + number)
-                for offset, value in zip(self.offsets, values):
+                in_tile = band * (height // 4) + number
+                for offset, value in zip(self.offsets, self._outputs(in_tile, self._find_row(in_tile))):
+                    address = origin + (self._row_offset(number) * pitch + offset) * 4
                     body.do(
-                        "write_shared", origin + ((row - band * height) * pitch + offset) * 4, word("as_bits", value)
+                        "write_shared", address, word("as_bits", Register(body.variable("output", value, "float32")))
                     )
-            body.do("sync_consumers", tiling.consumers)
+            body.do("sync_first_team", tiling.team_threads)
             items = height * runs * lanes
-            with body.loop("trip", -(-items // tiling.consumers)) as trip:
-                item = body.let("item", trip * tiling.consumers + context.thread)
+            with body.loop("trip", -(-items // tiling.team_threads)) as trip:
+                item = body.let("item", trip * tiling.team_threads + context.thread)
                 with body.when(op("<", item, items)):
                     line, last_run = (
                         body.let("line", item // lanes // runs, height - 1),
@@ -89,7 +112,7 @@ class Epilogue:
                     places = self.row_map.places(rows, band * height + line)
                     team = Team(body, encoding, places, number, item % lanes, lanes, source)
                     team.encode(op("<", band * height + line, rows.count))
-            body.do("sync_consumers", tiling.consumers)
+            body.do("sync_first_team", tiling.team_threads)
 
     def _offset(self, rep: int, which: int) -> Expr:
         """Where in the tile one of a thread's columns lies."""
@@ -98,11 +121,21 @@ class Epilogue:
             return (warp * 2 + rep) * WARP_ROWS + which * 8 + lane // 4
         return (warp // 4 * self.context.tiling.reps + rep) * BLOB_ROWS + warp % 4 * WARP_ROWS + lane // 4 * 2 + which
 
-    def _row(self, number: Expr) -> tuple[Expr, dict[Expr, Expr], list[Expr]]:
-        """One of a thread's rows: its offset in the tile, its axes and its outputs. All reads are unconditional."""
+    def _row_offset(self, number: Expr) -> Expr:
+        """Where in the tile one of a thread's rows lies."""
+        return number // 2 * 8 + self.context.lane % 4 * 2 + number % 2
+
+    def _find_row(self, number: Expr) -> Expr:
+        if self.routed_rows is None:
+            return self.row_map.row_at(self.piece.rows, self._row_offset(number))
+        held = self.body.at(self.routed_rows, number // 8)
+        row = self.body.call("from_lane", held, self._row_offset(number % 8), dtype="int32")
+        return self.body.let("row", row, self.row_map.last_row)
+
+    def _outputs(self, number: Expr, row: Expr) -> list[Expr]:
+        """In one of a thread's rows. All reads are unconditional."""
         body, tiling = self.body, self.context.tiling
-        row = number // 2 * 8 + self.context.lane % 4 * 2 + number % 2
-        places, values = self.row_map.places(self.piece.rows, row), []
+        places, values = self.row_map.places_of(self.piece.rows, row), []
         for column, value in enumerate(self.values):
             known = dict(places)
             for gemm, recipe in enumerate(self.plan.recipes):
@@ -113,4 +146,4 @@ class Epilogue:
                 known[Accumulator(gemm)] = total if recipe.multiplier == 1 else op("*", total, recipe.multiplier)
             values.append(simplify(substitute(value, known)))
         body.share(*values)
-        return row, places, [Register(body.variable("output", value, "float32")) for value in values]
+        return values

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import op
+from garrison_dsl.ir.expr import Int, op
 from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.plan import Elementwise, Scheduled, Tuned
 from garrison_dsl.ir.tiling import Tiling
@@ -15,15 +16,24 @@ from garrison_dsl.templates.instruction import instruction_source
 from garrison_dsl.templates.tuned import tensor_memory
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
-from garrison_dsl.templates.tuned.multiply import MainLoop
-from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
+from garrison_dsl.templates.tuned.multiply import WarpLoop
+from garrison_dsl.templates.tuned.producer import (
+    arrivals,
+    declare_tensor_map,
+    has_thread_work,
+    threads_copy,
+    write_producer,
+)
+from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.reduction import Reduction
 from garrison_dsl.templates.tuned.rows import RowMap
 from garrison_dsl.templates.tuned.shared import SharedMemory
+from garrison_dsl.templates.tuned.teams import merge_teams
+from garrison_dsl.templates.tuned.warpgroup import WarpgroupLoop
 from garrison_dsl.templates.tuned.work import Work
 
-PRODUCER_REGISTERS = 40
 _BOOKKEEPING_REGISTERS = 40
+_LOOPS = {"mma": WarpLoop, "wgmma": WarpgroupLoop, "tcgen05": tensor_memory.TensorMemoryLoop}
 
 
 def launch_registers(target: Target, tiling: Tiling) -> int:
@@ -32,12 +42,16 @@ def launch_registers(target: Target, tiling: Tiling) -> int:
     return min(target.registers // 4 // 32 // warps_per_file // 8 * 8, 255)
 
 
-def consumer_registers(target: Target, tiling: Tiling) -> int:
+def producer_registers(tuned: Tuned) -> int:
+    return 40 if has_thread_work(tuned) or tuned.matrices.groups else 24
+
+
+def consumer_registers(target: Target, tuned: Tuned, tiling: Tiling) -> int:
     """What a consumer has once a whole warpgroup of producers has given up what it does not need."""
-    at_launch = launch_registers(target, tiling)
-    if not target.moves_registers or tiling.producers < 128 or not PRODUCER_REGISTERS < at_launch < 232:
+    at_launch, kept = launch_registers(target, tiling), producer_registers(tuned)
+    if not target.moves_registers or tiling.producers < 128 or not kept < at_launch < 232:
         return at_launch
-    return min((at_launch + (at_launch - PRODUCER_REGISTERS) // tiling.groups) // 8 * 8, 232)
+    return min((at_launch + (at_launch - kept) * 128 // tiling.consumers) // 8 * 8, 240)
 
 
 def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, encoding: Encoding | None) -> None:
@@ -49,44 +63,66 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
     base = body.let("base", body.call("shared_address", body.address(arena), dtype="int32"), 1 << 18)
     # Taken from one lane, so that the compiler knows that the whole warp agrees on it.
     warp = body.let("warp", body.call("from_lane", thread // 32, 0, dtype="int32"), tiling.threads // 32 - 1)
-    context = Context(body, plan, tuned, shared, base, warp, body.let("lane", thread % 32))
+    context = Context(body, plan, tuned, shared, base, warp, body.let("lane", thread % 32), thread, Int(0))
     uses_tensor_memory = tiling.family == "tcgen05"
     header = "tensor_memory" if uses_tensor_memory else "pipeline"
-    body.prelude = [f'#include "garrison/{header}.h"', instruction_source(context.instruction, tiling.block_m)]
+    parts = parts_of(plan, tuned, tiling)
+    multiplier = instruction_source(context.instruction, parts.rows if parts else tiling.block_m)
+    body.prelude = [f'#include "garrison/{header}.h"', multiplier]
     if not threads_copy(tuned):
         declare_tensor_map(context, plan.row_count)
     if uses_tensor_memory:
         tensor_memory.set_up(context)
     with body.when(op("==", thread, 32)):
         with body.loop("stage", tiling.stages, "unroll") as stage:
-            body.do("barrier_init", context.full(stage), arrivals(tuned))
-            body.do("barrier_init", context.empty(stage), tiling.consumers // 32)
+            body.do("barrier_init", context.full(stage), arrivals(context))
+            body.do("barrier_init", context.empty(stage), tiling.team_threads // 32)
         if target.bulk_copies:
             body.do("fence_async")
     row_map = RowMap(context)
     work = Work(context, row_map)
     body.do("sync_block")
 
-    consumer_warps, registers = tiling.consumers // 32, consumer_registers(target, tiling)
+    consumer_warps, registers = tiling.consumers // 32, consumer_registers(target, tuned, tiling)
     moves_registers = registers > launch_registers(target, tiling)
     with body.when(op(">=", warp, consumer_warps)):
         body.comment("Producers.")
         if moves_registers:
-            body.do("release_registers", PRODUCER_REGISTERS)
+            body.do("release_registers", producer_registers(tuned))
         write_producer(context, work, warp - consumer_warps)
     with body.block("else"):
         body.comment("Consumers.")
         if moves_registers:
             body.do("claim_registers", registers)
-        context = replace(context, warp=Var(str(warp), consumer_warps - 1))
-        loop = (tensor_memory.TensorMemoryLoop if uses_tensor_memory else MainLoop)(context)
-        reduction = Reduction(context, loop.totals, registers - context.accumulators - _BOOKKEEPING_REGISTERS)
-        with work.pieces() as piece:
-            loop.write(piece)
-            with body.when(reduction.write(work, piece)):
-                epilogue = Epilogue(context, row_map, piece, loop.totals)
-                if encoding:
-                    epilogue.encode(encoding)
-                else:
-                    epilogue.store(output)
-        loop.finish()
+        _write_consumer(_in_team(context), work, output, encoding)
+
+
+def _in_team(context: Context) -> Context:
+    body, tiling = context.body, context.tiling
+    warp, thread = Var(str(context.warp), tiling.consumers // 32 - 1), Var("thread", tiling.consumers - 1)
+    return replace(
+        context,
+        warp=body.let("team_warp", warp % (4 * tiling.groups)),
+        thread=body.let("team_thread", thread % tiling.team_threads),
+        team=body.let("team", warp // (4 * tiling.groups)),
+    )
+
+
+def _write_consumer(context: Context, work: Work, output: Elementwise, encoding: Encoding | None) -> None:
+    body, loop = context.body, _LOOPS[context.instruction.family](context)
+    registers = consumer_registers(context.plan.request.target, context.tuned, context.tiling)
+    spare_registers = registers - context.accumulators - _BOOKKEEPING_REGISTERS
+    reduction = Reduction(context, loop.totals, spare_registers)
+    with work.pieces() as piece:
+        prepare_epilogue = partial(Epilogue, context, work.row_map, piece, loop.totals)
+        # What the columns read is cold. Where registers allow, it is fetched while the first stage is.
+        early = prepare_epilogue() if context.accumulators <= (32 if context.tuned.promotion else 64) else None
+        loop.write(piece)
+        merge_teams(context, loop.totals)
+        with body.when(op("==", context.team, 0)), body.when(reduction.write(work, piece)):
+            epilogue = early or prepare_epilogue()
+            if encoding:
+                epilogue.encode(encoding)
+            else:
+                epilogue.store(output, spare_registers)
+    loop.finish()

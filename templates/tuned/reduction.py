@@ -7,7 +7,9 @@ waits only for blocks of lower numbers, which start no later than it does and wh
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Expr, op
+import math
+
+from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
@@ -33,7 +35,7 @@ class Reduction:
         self.tagged = tags_every_packet(len(context.plan.gemms), context.tiling)
         self.width = 2 if self.tagged else 4  # sums in a packet
         self.packets = context.accumulators // self.width  # of one thread
-        self.in_flight = 16 if spare_registers >= 64 else 8 if spare_registers >= 32 or not self.tagged else 4
+        self.in_flight = max(min(spare_registers // 32 * 8, 24), 4 if self.tagged else 8)
 
     def write(self, work: Work, piece: Piece) -> Expr:
         """Whether this block now holds the tile's whole sums."""
@@ -56,12 +58,12 @@ class Reduction:
             body.do("tag_warp", self._memory, self._warp_tag(block))
 
     def _gather(self, first: Expr, count: Expr) -> None:
-        """Small tiles wait on latency, so several senders' packets are read at once."""
-        body, batch = self.body, min(self.packets, self.in_flight)
-        together = min(self.in_flight // batch, 4) if self.tagged else 1
+        """The wait is mostly latency, so several senders' packets are read at once."""
+        body, batch = self.body, math.gcd(self.packets, 1 << self.in_flight.bit_length() - 1)
+        together = min(self.in_flight // batch, 4)
+        if not self.tagged:
+            body.do("await_warps", self._memory, self._warp_tag(first), self._slot(Int(1)), count)
         with body.loop("round", op("cdiv", count, together)) as round_:
-            if not self.tagged:
-                body.do("await_warp", self._memory, self._warp_tag(first + round_))
             starts = [self._start(first + op("min", round_ * together + each, count - 1)) for each in range(together)]
             with body.loop("part", self.packets // batch, "unroll") as part:
                 loaded = self._read(starts, part * batch, batch)
@@ -83,8 +85,9 @@ class Reduction:
             return to, *self._packet(starts[each], first + packet)
 
         if not self.tagged:
-            with body.loop("packet", count, "unroll") as packet:
-                body.do("read_partial", *place(0, packet))
+            for each in range(len(starts)):
+                with body.loop("packet", count, "unroll") as packet:
+                    body.do("read_partial", *place(each, packet))
             return loaded
         missing = body.variable("missing", 1)
         with body.block(f"while {missing} != 0"):
@@ -105,9 +108,9 @@ class Reduction:
         return self.body.let("index", self._slot(block) + self.context.thread)
 
     def _packet(self, start: Expr, number: Expr) -> tuple[str, Expr, Expr]:
-        return self._memory, start, number * self.context.tiling.consumers
+        return self._memory, start, number * self.context.tiling.team_threads
 
     def _warp_tag(self, block: Expr) -> Expr:
         return self.body.let(
-            "tag", self._slot(block) + self.packets * self.context.tiling.consumers + self.context.warp
+            "tag", self._slot(block) + self.packets * self.context.tiling.team_threads + self.context.warp
         )

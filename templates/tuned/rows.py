@@ -15,7 +15,6 @@ from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
 
 SORTED_ROWS = "$sorted_rows"
-_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,13 @@ class RowMap:
         self.matrices, self.block_m = context.tuned.matrices, context.tiling.block_m
         self.extents = [axis.extent for axis in self.plan.rows]
         self.total = self._on_host("$rows", self.plan.row_count)
+        self.last_row = interval(self.plan.row_count)[1] - 1  # at any size
 
     def count_tiles(self) -> Expr:
         """How many tiles of rows there are. Every thread of the block must come here."""
         if self.matrices.groups:
             self._build_table()
-            return self.context.shared_integer("row_tiles", self._entry("first_tile", Int(self.matrices.groups)))
+            return self.context.agreed_integer("row_tiles", self._entry("first_tile", Int(self.matrices.groups)))
         batches = product(*self.extents[: self.matrices.batch_axes])
         return self._on_host("$row_tiles", batches * op("cdiv", self._batch_rows, self.block_m))
 
@@ -61,48 +61,59 @@ class RowMap:
         matrix = body.let("matrix", op("where", valid, matrix, 0), matrices.count - 1)
         return TileRows(body.let("first_row", batch * rows + within), self._count(rows - within), matrix, valid, fixed)
 
-    def places(self, rows: TileRows, offset: Expr, inside: bool = False) -> dict[Expr, Expr]:
-        """The row axes at an offset into the tile. Unless it is known to be inside, it stops at the last row."""
-        highest = interval(self.plan.row_count)[1] - 1
-        if inside:
-            row = rows.first + offset
-        else:
-            row = self.body.let("position", rows.first + op("min", offset, rows.count - 1), highest)
-        if self.matrices.kind == "routed":
-            row = self.body.let("row", Call("load_written", (Pointer(SORTED_ROWS), row), "int32", highest, 0))
+    def places(self, rows: TileRows, offset: Expr) -> dict[Expr, Expr]:
+        """The row axes at an offset into the tile."""
+        return self.places_of(rows, self.row_at(rows, offset))
+
+    def places_of(self, rows: TileRows, row: Expr) -> dict[Expr, Expr]:
         return {**dict(zip(self.plan.rows, split_index(row, self.extents))), **rows.fixed}
 
+    def deal_rows(self, rows: TileRows) -> str:
+        """An array in which each lane has every 32nd of the tile's rows."""
+        body, count = self.body, -(-self.block_m // 32)
+        dealt = body.array("dealt_rows", count, "int32")
+        with body.loop("each", count, "unroll") as each:
+            body.assign(body.at(dealt, each), self.row_at(rows, each * 32 + self.context.lane))
+        return dealt
+
+    def row_at(self, rows: TileRows, offset: Expr) -> Expr:
+        """It stops at the tile's last row."""
+        row = self.body.let("position", rows.first + op("min", offset, rows.count - 1), self.last_row)
+        if self.matrices.kind != "routed":
+            return row
+        return self.body.let("row", Call("load_written", (Pointer(SORTED_ROWS), row), "int32", self.last_row, 0))
+
     def sort_rows(self, first_tile: Expr, last_tile: Expr) -> None:
-        """List, in their own order, the rows of each matrix that this block's tiles belong to."""
+        """List the rows of each matrix that this block's tiles belong to. Every block puts them in the same order."""
         body, context = self.body, self.context
-        warps = context.tiling.threads // 32
-        own_total = self._entry("warp_total", context.warp)
-
-        @contextmanager
-        def each_row(group: Expr) -> Generator[tuple[Expr, Expr]]:
-            with self._routed_rows() as (row, found):
-                yield row, body.let("belongs", op("<", row, self.total) * op("==", found, group))
-
         tile = body.variable("next_tile", first_tile)
         with body.block(f"while {tile} <= {body.text(last_tile)}"):
             group = self._search(body.let("row_tile", tile))
-            body.assign(tile, context.shared_integer("end_tile", self._entry("first_tile", group + 1)))
-            place = body.variable("place", 0)
-            with each_row(group) as (_, belongs):
-                body.line(f"{place} += {body.call('count_lanes', belongs, dtype='int32')}")
-            with body.when(op("==", context.lane, 0)):
-                body.do("write_shared", own_total, place)
-            body.do("sync_block")
-            body.assign(place, context.shared_integer("start", self._entry("start", group)))
-            with body.loop("other", warps, "unroll") as other:
-                total = context.shared_integer("total", self._entry("warp_total", other))
-                body.line(f"{place} += {body.text(op('where', op('<', other, context.warp), total, 0))}")
-            with each_row(group) as (row, belongs):
-                at = body.let("at", f"{place} + {body.call('count_lower_lanes', belongs, dtype='int32')}")
-                with body.when(belongs):
-                    body.do("store32", body.pointer(SORTED_ROWS, written=True), at, row)
-                body.line(f"{place} += {body.call('count_lanes', belongs, dtype='int32')}")
-            body.do("sync_block")
+            body.assign(tile, context.agreed_integer("end_tile", self._entry("first_tile", group + 1)))
+            listed = body.variable("listed", context.shared_integer("start", self._entry("start", group)))
+            with self._routed_rows() as batch:
+                count = body.variable("count", 0)
+                with self._each_row(*batch) as (_, found):
+                    body.line(f"{count} += {body.text(op('==', found, group))}")
+                place = self._claim(listed, count)
+                with self._each_row(*batch) as (row, found), body.when(op("==", found, group)):
+                    body.do("store32", body.pointer(SORTED_ROWS, written=True), place, row)
+                    body.line(f"{place} += 1")
+                body.do("sync_block")
+
+    def _claim(self, listed: str, count: str) -> str:
+        """Where this thread's `count` places start, after those of all lower threads. `listed` moves past them all."""
+        body, context, lane, warps = self.body, self.context, self.context.lane, self.context.tiling.threads // 32
+        in_warp = body.let("in_warp", body.call("running_total", count, dtype="int32"))
+        with body.when(op("==", lane, 31)):
+            body.do("write_shared", self._entry("warp_total", context.warp), in_warp)
+        body.do("sync_block")
+        stored = context.shared_integer("stored", self._entry("warp_total", op("min", lane, warps - 1)))
+        total = body.let("total", op("where", op("<", lane, warps), stored, 0))
+        end = body.let("end", f"{listed} + {body.call('running_total', total, dtype='int32')}")
+        body.line(f"{listed} = {body.call('from_lane', end, 31, dtype='int32')}")
+        warp_start = body.let("warp_start", body.call("from_lane", end - total, context.warp, dtype="int32"))
+        return body.variable("place", warp_start + in_warp - Var(count))
 
     @property
     def _batch_rows(self) -> Expr:
@@ -138,20 +149,30 @@ class RowMap:
                 yield item
 
     @contextmanager
-    def _routed_rows(self) -> Generator[tuple[Expr, Expr]]:
-        """Each row with its group; a warp takes a run of them, in order. Reads are batched, to hide their latency."""
-        body, context = self.body, self.context
-        trips = self._on_host("$sort_trips", op("cdiv", self.plan.row_count, context.tiling.threads * _BATCH))
+    def _routed_rows(self) -> Generator[tuple[Expr, str]]:
+        """A warp's first row and its lanes' groups, in batches that hide the reads' latency. Past the end, -1."""
+        body, context, span = self.body, self.context, self._batch * 32
+        trips = self._on_host("$sort_trips", op("cdiv", self.plan.row_count, context.tiling.threads * self._batch))
         with body.loop("trip", trips) as trip:
-            first = body.let("first_row", (context.warp * trips + trip) * _BATCH * 32)
-            with body.when(op("<", first, self.total)):
-                groups = body.array("groups", _BATCH, "int32")
-                with body.loop("each", _BATCH, "unroll") as each:
-                    row = body.let("read_row", op("min", first + each * 32 + context.lane, self.total - 1))
-                    body.assign(body.at(groups, each), self._group_of(row))
-                with body.loop("each", _BATCH, "unroll") as each:
-                    group = body.let("group", body.at(groups, each), self.matrices.count)
-                    yield body.let("row", first + each * 32 + context.lane), group
+            first = body.let("first_row", (trip * (context.tiling.threads // 32) + context.warp) * span)
+            groups = body.array("groups", self._batch, "int32")
+            with body.when(op("<", first, self.total)), body.loop("each", self._batch, "unroll") as each:
+                row = body.let("row", first + each * 32 + context.lane)
+                group = self._group_of(body.let("read_row", op("min", row, self.total - 1)))
+                body.assign(body.at(groups, each), op("where", op("<", row, self.total), group, -1))
+            yield first, groups
+
+    @contextmanager
+    def _each_row(self, first: Expr, groups: str) -> Generator[tuple[Expr, Expr]]:
+        body = self.body
+        with body.when(op("<", first, self.total)), body.loop("each", self._batch, "unroll") as each:
+            group = body.let("group", body.at(groups, each), self.matrices.count, -1)
+            yield body.let("row", first + each * 32 + self.context.lane), group
+
+    @property
+    def _batch(self) -> int:
+        """Tall tiles are picked for many rows."""
+        return 16 if self.block_m >= 64 else 8 if self.block_m >= 32 else 4
 
     def _build_table(self) -> None:
         body, context, groups = self.body, self.context, self.matrices.groups
@@ -166,21 +187,31 @@ class RowMap:
             body.do("write_shared", self._entry("count", group), count)
         body.do("sync_block")
         if not ragged:
-            with self._routed_rows() as (row, group), body.when(op("<", row, self.total)):
+            with self._routed_rows() as batch, self._each_row(*batch) as (_, group), body.when(op(">=", group, 0)):
                 body.do("count_in_shared", self._entry("count", group))
             body.do("sync_block")
-        with body.when(op("==", context.warp, 0)):
-            carries = {name: body.variable(f"{name}_so_far", 0) for name in ("first_tile", "start")[: 2 - ragged]}
-            with body.loop("trip", -(-(groups + 1) // 32)) as trip:
-                group = body.let("group", trip * 32 + context.lane)
-                count = context.shared_integer("count", self._entry("count", op("min", group, groups)))
-                for name, carry in carries.items():
-                    own = body.let("own", op("cdiv", count, self.block_m) if name == "first_tile" else count)
-                    end = body.let("end", f"{carry} + {body.call('running_total', own, dtype='int32')}")
+        # A warp for each total. Each lane takes a run of groups.
+        for warp, column in enumerate(("first_tile", "start")[: 2 - ragged]):
+            with body.when(op("==", context.warp, warp)):
+                total = body.variable("total", 0)
+                with self._own_groups(column) as (_, amount):
+                    body.line(f"{total} += {body.text(amount)}")
+                body.line(f"{total} = {body.call('running_total', total, dtype='int32')} - {total}")
+                with self._own_groups(column) as (group, amount):
                     with body.when(op("<=", group, groups)):
-                        body.do("write_shared", self._entry(name, group), end - own)
-                    body.line(f"{carry} = {body.call('from_lane', end, 31, dtype='int32')}")
+                        body.do("write_shared", self._entry(column, group), total)
+                    body.line(f"{total} += {body.text(amount)}")
         body.do("sync_block")
+
+    @contextmanager
+    def _own_groups(self, column: str) -> Generator[tuple[Expr, Expr]]:
+        """A lane's run of groups, each with what it adds to a column of the table."""
+        body, groups = self.body, self.matrices.groups
+        run = -(-(groups + 1) // 32)
+        with body.loop("each", run, "unroll" if run <= 16 else "serial") as each:
+            group = body.let("group", self.context.lane * run + each)
+            count = self.context.shared_integer("count", self._entry("count", op("min", group, groups)))
+            yield group, op("cdiv", count, self.block_m) if column == "first_tile" else count
 
     def _offset(self, group: Expr) -> Expr:
         """Where a group of ragged rows starts. Clamping keeps bad offsets from reaching outside the rows."""
@@ -193,20 +224,23 @@ class RowMap:
         )
 
     def _search(self, row_tile: Expr) -> Expr:
-        """The last group that starts at or before a tile."""
+        """The last group that starts at or before a tile. A warp probes 32 places at a time."""
         body, groups = self.body, self.matrices.groups
         group: Expr = Int(0)
-        for power in reversed(range((groups - 1).bit_length())):
-            probe = body.let("probe", op("min", group + (1 << power), groups - 1))
-            start = self.context.shared_integer("probe_tile", self._entry("first_tile", probe))
-            group = Var(body.variable("group", op("where", op("<=", start, row_tile), probe, group)), groups - 1)
+        for power in reversed(range(0, (groups - 1).bit_length(), 5)):
+            probe = body.let("probe", group + self.context.lane * (1 << power))
+            start = self.context.shared_integer("probe_tile", self._entry("first_tile", op("min", probe, groups)))
+            passed = body.call("count_lanes", op("<", probe, groups) * op("<=", start, row_tile), dtype="int32")
+            group = Var(
+                body.variable("group", group + (body.let("passed", passed, 32, 1) - 1) * (1 << power)), groups - 1
+            )
         return group
 
     def _grouped_tile(self, row_tile: Expr) -> TileRows:
         body, context, matrices = self.body, self.context, self.matrices
         group = self._search(row_tile)
         start, count, first_tile = (
-            context.shared_integer(n, self._entry(n, group)) for n in ("start", "count", "first_tile")
+            context.agreed_integer(n, self._entry(n, group)) for n in ("start", "count", "first_tile")
         )
         within = body.let("within", (row_tile - first_tile) * self.block_m)
         valid = body.let("valid", op(">", group, 0) * op("<=", group, min(matrices.count, matrices.groups - 2)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from garrison_dsl.ir.expr import Int
@@ -32,6 +33,7 @@ class SharedMemory:
     tile_barriers: int  # tcgen05
     table: int  # three rows of `groups + 1` integers, then one integer a warp
     pair_table: int
+    merged: int  # where teams add up their sums
     outputs: int
     total: int
 
@@ -52,11 +54,12 @@ class SharedMemory:
         tile_barriers = barriers + tiling.stages * 16
         table = tile_barriers + 128 * tensor_memory
         pair_table = table + (-(-(3 * (groups + 1) + MOST_WARPS) // 4) * 16 if groups else 0)
-        outputs = pair_table + tiling.pair_table * PAIR_TABLE_BYTES
+        merged = pair_table + tiling.pair_table * PAIR_TABLE_BYTES
+        outputs = merged + (tiling.consumers - tiling.team_threads) * merged_at_once(len(plan.gemms), tiling) * 4
         total = outputs + encodes_output * output_rows(tiling) * output_pitch(tiling) * 4
         return SharedMemory(
             *(row_bytes, tiles, tile_bytes, weights, weight_bytes, scales, scale_bytes),
-            *(barriers, tile_barriers, table, pair_table, outputs, total),
+            *(barriers, tile_barriers, table, pair_table, merged, outputs, total),
         )
 
 
@@ -65,6 +68,11 @@ def tensor_columns(plan: Packed, tiling: Tiling) -> tuple[int, int]:
     sums, scaled = len(plan.gemms), bool(plan.tuned and plan.tuned.instruction.scale)
     own = -(-(sums * tiling.block_m + scaled * 2 * 4 * (sums + -(-tiling.block_m // 128))) // 16) * 16
     return own, max(32, 1 << (own * tiling.groups - 1).bit_length())
+
+
+def merged_at_once(sums: int, tiling: Tiling) -> int:
+    """How many of a thread's sums its team hands over at a time."""
+    return math.gcd(sums * tiling.reps * tiling.block_m // 2, 16)
 
 
 def output_rows(tiling: Tiling) -> int:

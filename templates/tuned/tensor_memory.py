@@ -46,13 +46,9 @@ class TensorMemoryLoop(MainLoop):
         )
         self.filled, self.sums_phase = body.variable("tiles_filled", 0), body.variable("sums_phase", 0)
 
-    def write(self, piece: Piece) -> None:
+    def _steps(self, piece: Piece, steps: Expr) -> None:
         body, context, promotion = self.body, self.context, self.context.tuned.promotion
-        body.clear(self.totals if promotion else self.sums, context.accumulators)
-        steps = body.let("live_steps", piece.steps * piece.rows.valid)
-        with body.loop("i", steps) as i:
-            stage, phase = self.ring.take()
-            body.do("barrier_wait", context.full(stage), phase)
+        with self._each_step(steps) as (i, stage):
             count = body.let("count", self.filled, 3)
             body.assign(self.filled, (count + 1) % 4)
             turn = count % 2
@@ -75,13 +71,12 @@ class TensorMemoryLoop(MainLoop):
                 body.do("sync_warp")
                 if promotion:
                     self._read_sums()
-                    self._promote(piece, stage, number, number * promotion)
+                    self.promoter.promote_all(piece, stage, number)
             # Without promotion, the first warp's arrival is the one that the tensor core makes.
             self._release(stage, 1 if promotion else op("!=", context.warp % 4, 0))
         if not promotion:
             with body.when(op(">", steps, 0)):
                 self._read_sums()
-            self._convert_sums()
 
     def finish(self) -> None:
         body = self.body

@@ -42,7 +42,7 @@ class Work:
         self.row_tiles = row_map.count_tiles()
 
         def value(name: str, expr: Expr) -> Expr:
-            return body.let(name, expr) if matrices.groups else body.on_host(f"${name}", expr)
+            return Var(body.variable(name, expr)) if matrices.groups else body.on_host(f"${name}", expr)
 
         # A block sorts the rows that it needs, so routed tiles are dealt in runs: each block then meets few matrices.
         routed, tiles = matrices.kind == "routed", value("tiles", self.row_tiles * context.column_tiles)
@@ -51,10 +51,8 @@ class Work:
         self.unit = value("unit", op("where", op("==", split_k, 1), steps, 1)) if routed else Int(1)
         self.units = value("units", (tiles - self.whole) * steps // self.unit)
         self.share, self.longer = value("share", self.units // sharers), value("longer", self.units % sharers)
-        self.begin, self.end = (
-            body.let("begin", self.start_of(self.block)),
-            body.let("end", self.start_of(self.block + 1)),
-        )
+        named = value if matrices.groups else body.let
+        self.begin, self.end = named("begin", self.start_of(self.block)), named("end", self.start_of(self.block + 1))
         self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
         if routed:
             per_row_tile = steps * context.column_tiles

@@ -104,11 +104,10 @@ def test_extremes_keep_nan_and_order_zeros():
 
 def test_lanes_exchange_values():
     x = torch.randint(1 << 20, (32,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-    odd = x % 2
     expected = {
         "gq_from_lane(a, 31 - lane)": x.flip(0),
         "gq_running_total(a)": x.cumsum(0),
-        "gq_count_lower_lanes(a & 1)": odd.cumsum(0) - odd,
+        "gq_count_lanes(a & 1)": (x % 2).sum().expand(32),
         "uint(gq_team_max(float(a), 8))": x.view(4, 8).amax(1).repeat_interleave(8),
         "gq_transpose(a)": x.view(torch.int16).view(8, 8).T.flatten().view(torch.int32),
     }

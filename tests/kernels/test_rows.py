@@ -81,6 +81,14 @@ def test_an_id_out_of_range_gives_exactly_zero(place):
     assert y.any(-1).tolist() == [[True, False], [False, False], [False, True]]
 
 
+@pytest.mark.parametrize("place", PLACES[1:])
+@pytest.mark.parametrize(("tokens", "experts", "block_m"), [(500, 40, 8), (12, 1100, 8), (200, 2, 128)])
+def test_routing_in_several_trips_and_through_a_deep_table(place, tokens, experts, block_m):
+    kernel = kernel_on(place, USES + ROUTED.replace("{\n", f"{{ on cuda {{ block_m = {block_m} }}\n"))
+    inputs = random_inputs(kernel._ir, {"T": tokens, "J": 3, "E": experts, "N": 16, "K": 64})
+    assert checked_over_dirty_memory(kernel, moved(inputs, place)).any()
+
+
 @pytest.mark.parametrize("place", [GPU])
 @pytest.mark.parametrize("tokens", [1, 16, 2000])
 def test_many_experts_without_host_synchronization(place, tokens):

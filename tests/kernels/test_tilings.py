@@ -12,11 +12,15 @@ from garrison_dsl.tensors import random_inputs
 # block_m, block_n, consumer threads, family
 SHAPES = [(m, n, t, "wgmma") for m in (8, 16, 32, 64, 128) for n, t in ((64, 128), (128, 128), (128, 256), (256, 256))]
 SHAPES += [(256, 128, 256, "wgmma"), (16, 256, 512, "wgmma"), (8, 64, 128, "mma"), (32, 256, 256, "mma")]
+SHAPES += [(8, 64, 512, "mma"), (16, 128, 512, "mma"), (64, 64, 512, "wgmma"), (128, 64, 256, "wgmma")]  # in teams
 NAMES = ["-".join(map(str, shape)) for shape in SHAPES]
 
 
 @pytest.mark.parametrize(
-    ("place", "name"), cases(NAMES, ["8-64-128-mma", "16-128-128-wgmma", "256-128-256-wgmma"], ["sm90"])
+    ("place", "name"),
+    cases(
+        NAMES, ["8-64-128-mma", "16-128-128-wgmma", "256-128-256-wgmma", "8-64-512-mma", "128-64-256-wgmma"], ["sm90"]
+    ),
 )
 def test_tiling(place, name):
     kernel = kernel_on(place, linear("int4_group", y="float32"))
@@ -30,6 +34,31 @@ def test_tiling(place, name):
         first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
         assert first.comparison.relative_error < 0.003
         assert torch.equal(first.output, second.output)
+
+
+# x, w, block_m, block_n, consumer threads
+PROMOTING = {
+    "two parts of rows": ("fp8_group", "fp8_block", 256, 128, 256),
+    "two tiles in turn": ("fp8_group", "int4_group", 64, 256, 256),
+    "short runs in turn": ("mxfp8", "mxfp8", 32, 64, 128),
+    "teams": ("fp8_row", "mxfp4", 128, 64, 256),
+    "integer parts": ("int8_group", "int8_group", 256, 64, 128),
+}
+
+
+@pytest.mark.parametrize(("place", "name"), cases(list(PROMOTING), list(PROMOTING)[:3], ["sm90"]))
+def test_partial_sums_are_promoted_in_parts(place, name):
+    """Nine steps, shared so that some blocks start in the middle of the rows' eight scales."""
+    x, w, *shape = PROMOTING[name]
+    kernel = kernel_on(place, linear(w, x, "float32"))
+    inputs = moved(random_inputs(kernel._ir, {"M": shape[0] + 9, "N": 136, "K": 1152}), place)
+    prepared = kernel.prepare(w=inputs["w"])
+    candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
+    tiling = next(t for t in candidates if [t.block_m, t.block_n, t.consumers] == shape and t.family == "wgmma")
+    for split_k, blocks in ((1, 1), (3, 5)):
+        launched = replace(tiling, split_k=split_k, blocks=blocks)
+        outcome = check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared)
+        assert outcome.plan.tuned.promotion and outcome.comparison.relative_error < 0.001
 
 
 BUSY = {"mma": ("bfloat16", 64, (64, 128)), "wgmma": ("fp8_row", 256, (128, 64))}

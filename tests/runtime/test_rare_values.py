@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support.checking import GPU, device_of, kernel_on, linear
+from support.checking import GPU, check, device_of, kernel_on, linear, moved
 
 import garrison_dsl as gq
 
@@ -63,3 +63,30 @@ def test_weights_too_large_for_float16(place):
 def test_blocks_of_zeros_keep_the_short_recipe(place):
     fields = {"q": bytes_of([0] * 32, [0x22] * 32), "s": bytes_of([0, 0], [127, 127])}
     assert multiply(place, "mxfp4", fields, torch.ones(1, 64).half()) == ([0, 64], "")
+
+
+SIGNED = "format signed[n, k] {{ q: int{bits}[n, k]; s: bfloat16[n, k // 128]; decode q * s; encode v {{ s = 1; q = v }} }}"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("place", PLACES[1:])
+@pytest.mark.parametrize(
+    ("bits", "scale", "kind"),
+    [
+        (2, -0.3, "centred integer"),
+        (4, 1.2e-7, "centred integer"),
+        (4, 3e5, "integer"),
+        (4, 1e-35, "integer"),
+        (8, 777.0, "centred integer"),
+    ],
+)
+def test_every_signed_code_is_scaled_with_one_rounding(place, bits, scale, kind):
+    """The rows of an identity read each weight back alone. Scales beyond the centred recipe's range get the other."""
+    text = linear("signed", y="float32", uses=SIGNED.format(bits=bits))
+    codes = (torch.arange(3 * 128).view(3, 128) * 5 % (1 << bits) - (1 << bits - 1)).float()
+    w = gq.loads(text).format("signed").quantize(codes)
+    w.fields["s"].fill_(scale)
+    inputs = moved({"x": torch.eye(128).bfloat16(), "w": w}, place)
+    outcome = check(kernel_on(place, text), inputs, ["w"])
+    assert outcome.plan.recipes[0].kind == kind
+    assert torch.equal(outcome.output.cpu().T, (codes * w.fields["s"].float()).bfloat16().float())

@@ -45,9 +45,9 @@ def test_many_rows(target, pair):
 # pair, block_m, block_n
 WGMMA_TILINGS = [
     *(("bf16", m, n) for m, n in ((16, 64), (32, 128), (64, 128), (128, 256), (256, 128))),
-    *((pair, m, 128) for pair in ("int8", "fp8 by row", "fp8 by block", "mxfp4") for m in (16, 128)),
+    *((pair, m, 128) for pair in ("int8", "fp8 by row", "fp8 by block", "mxfp4") for m in (16, 128, 256)),
 ]
-QUICK_TILINGS = [("bf16", 16, 64), ("bf16", 256, 128), ("int8", 128, 128), ("fp8 by block", 128, 128)]
+QUICK_TILINGS = [("bf16", 16, 64), ("bf16", 256, 128), ("int8", 128, 128), ("fp8 by block", 256, 128)]
 
 
 @needs_assembler

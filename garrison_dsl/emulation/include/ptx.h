@@ -104,7 +104,7 @@ void cp_async_arrive_noinc(b32 barrier);
 void cp_async_commit_group();
 void cp_async_wait_group(b32 pending);
 void cp_async_wait_all();
-void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier);
+void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier, b64 cache_policy = 0);
 void cp_async_bulk_tensor(b32 to, b64 map, Vector coordinates, b32 barrier);
 
 // Tensor cores

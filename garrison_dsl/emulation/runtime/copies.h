@@ -163,7 +163,7 @@ void cp_async_wait_all() {
   cp_async_wait_group(0);
 }
 
-void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier) {
+void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier, b64) {
   if (bytes % 16) fail("misaligned access: a bulk copy of %u bytes is no multiple of 16", bytes);
   if (!bytes) return;
   bulk_pieces.push_back(issue(to, from, bytes, bytes, 16));

@@ -7,7 +7,6 @@ GQ_FN int gq_shared_address(const void* pointer) { return int(__cvta_generic_to_
 GQ_FN int gq_from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 GQ_FN void gq_sync_warp() { __syncwarp(); }
 GQ_FN int gq_count_lanes(int holds) { return __popc(__ballot_sync(~0u, holds)); }
-GQ_FN int gq_count_lower_lanes(int holds) { return __popc(__ballot_sync(~0u, holds) & ((1u << threadIdx.x % 32) - 1)); }
 
 // True in one lane of a converged warp. Unlike a test of the lane, it tells ptxas that only one thread goes on.
 GQ_FN int gq_elect() {
@@ -46,6 +45,11 @@ GQ_FN int gq_shared_integer(int address) {
 
 GQ_FN void gq_write_shared(int address, uint word) {
   asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(word) : "memory");
+}
+
+GQ_FN void gq_write_shared_sums(int address, const float* from) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]) : "memory");
 }
 
 GQ_FN void gq_fill_shared(int address, uint word) {
@@ -102,8 +106,9 @@ GQ_FN void gq_arrive_after_copies(int barrier) {
 
 GQ_FN void gq_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Consumers meet at barrier 1, so that producers can run ahead.
+// Consumers have barriers of their own, so that producers can run ahead.
 GQ_FN void gq_sync_consumers(int threads) { asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory"); }
+GQ_FN void gq_sync_first_team(int threads) { asm volatile("bar.sync 2, %0;" :: "r"(threads) : "memory"); }
 
 // Partial sums pass between blocks through L2, in packets of 16 bytes: four sums, or two and a tag.
 // A constant offset becomes part of the instruction.
@@ -154,18 +159,25 @@ GQ_FN void gq_tag_warp(void* partials, int index) {
   gq_write_packet(partials, index, 0, 0, gq_tag);
 }
 
-GQ_FN void gq_await_warp(void* partials, int index) {
-  uint64_t tag;
-  do {
-    asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
-                 : "=l"(tag) : "l"(gq_packet(partials, index, 0)) : "memory");
-  } while (tag != gq_tag);
+// For `count` tags that lie `stride` apart. Each lane watches one.
+GQ_FN void gq_await_warps(void* partials, int first, int stride, int count) {
+  for (int sender = threadIdx.x % 32; sender < count; sender += 32) {
+    uint64_t tag;
+    do {
+      asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
+                   : "=l"(tag) : "l"(gq_packet(partials, first + sender * stride, 0)) : "memory");
+    } while (tag != gq_tag);
+    gq_wipe_tag(partials, first + sender * stride, 0);
+  }
   gq_sync_warp();
-  if (threadIdx.x % 32 == 0) gq_wipe_tag(partials, index, 0);
 }
 
-// Reads what this kernel wrote earlier, so it must not go through the read-only cache.
-GQ_FN int gq_load_written(const void* tensor, int index) { return static_cast<const volatile int*>(tensor)[index]; }
+// Reads what this block wrote earlier, so it must not go through the read-only cache.
+GQ_FN int gq_load_written(const void* tensor, int index) {
+  int value;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(static_cast<const int*>(tensor) + index) : "memory");
+  return value;
+}
 
 // Exact below 2^22, and eight times as fast as a conversion.
 GQ_FN float gq_small_integer_to_float(int x) { return gq_as_float(x + 0x4b400000) - 12582912.f; }
@@ -186,9 +198,12 @@ GQ_FN void gq_arrive_expecting(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 
+// For weights. They leave L2 first, so that they do not push out the rows, which are read again and again.
 GQ_FN void gq_copy_bulk(int to, const void* tensor, int64_t byte, int bytes, int barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(barrier) : "memory");
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
 GQ_FN void gq_copy_box(int to, const CUtensorMap& map, int column, int row, int barrier) {

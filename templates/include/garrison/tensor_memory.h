@@ -19,7 +19,7 @@ GQ_FN void gq_free_columns(int first, int count) {
 
 GQ_FN void gq_fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 GQ_FN void gq_fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
-GQ_FN void gq_sync_group(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 2) : "memory"); }
+GQ_FN void gq_sync_group(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 3) : "memory"); }
 
 // Arrives once all that this thread has issued is done.
 GQ_FN void gq_arrive_when_multiplied(int barrier) {

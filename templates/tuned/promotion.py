@@ -1,0 +1,114 @@
+"""Adding a run's partial sums to the float32 totals, times the scales that hold for that run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from garrison_dsl.ir.expr import Expr, Int
+from garrison_dsl.ir.lowered import Register, real
+from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.ir.plan import Packed, Tuned, product
+from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.templates.tuned.context import Context
+from garrison_dsl.templates.tuned.decode import Decoder
+from garrison_dsl.templates.tuned.work import Piece
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a thread's partial sums. They lie tile after tile, from `first` on."""
+
+    tiles: range
+    rows: range
+    first: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.tiles) * len(self.rows) // 2
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where wgmma promotes, it multiplies one tile by some of the rows at a time. Tall tiles then fit the registers."""
+
+    rows: int
+    sets: int  # of partial sums
+    reads_ahead: bool  # the rows' scales wait in registers while their part is multiplied
+
+    @property
+    def sums(self) -> int:
+        return self.sets * self.rows // 2
+
+    @property
+    def registers(self) -> int:
+        return self.sums + self.reads_ahead * self.sums // 2
+
+
+def parts_of(plan: Packed, tuned: Tuned, tiling: Tiling) -> Parts | None:
+    if not tuned.promotion or tiling.family != "wgmma":
+        return None
+    rows, tiles = min(tiling.block_m, 128), len(plan.gemms) * tiling.reps
+    sets = 2 if rows <= 64 and (tiles > 1 or tuned.promotion < BLOB_DEPTH) else 1
+    return Parts(rows, sets, tuned.source.scale is not None and tiles * tiling.block_m <= 128)
+
+
+class Promoter:
+    def __init__(self, context: Context, decoder: Decoder, sums: str, totals: str) -> None:
+        self.context, self.body, self.decoder = context, context.body, decoder
+        self.sums, self.totals = sums, totals
+
+    def promote_all(self, piece: Piece, stage: Expr, run: int) -> None:
+        self.prepare(piece, stage, run, Part(range(self.decoder.tiles), range(self.context.tiling.block_m)))()
+
+    def prepare(self, piece: Piece, stage: Expr, run: int, part: Part, reads_ahead: bool = False) -> Callable[[], None]:
+        """Reads scales now. Call the result once the part's sums are ready."""
+        body, bands = self.body, len(part.rows) // 8
+        column_scales = [self._column_scales(piece, stage, run, tile) for tile in part.tiles]
+        row_scales = "" if self.context.tuned.source.scale is None else body.array("row_scales", 2 * bands, "uint32")
+        if reads_ahead:
+            with body.loop("band", bands, "unroll") as band:
+                self._read_row_scales(row_scales, stage, run, part, band)
+
+        def promote() -> None:
+            with body.loop("band", bands, "unroll") as band:
+                if row_scales and not reads_ahead:
+                    self._read_row_scales(row_scales, stage, run, part, band)
+                for row in range(2):
+                    stored = [Register(body.at(row_scales, band * 2 + row), "uint32")] if row_scales else []
+                    for tile, scales in zip(part.tiles, column_scales):
+                        self._add(part, tile, band * 4 + row, scales, [real("as_float", each) for each in stored])
+
+        return promote
+
+    def _add(self, part: Part, tile: int, index: Expr, column_scales: list[Expr], factors: list[Expr]) -> None:
+        """One row of a thread's two columns."""
+        body = self.body
+        if len(column_scales) == 1:
+            both: Expr = Register(body.variable("scale", product(*column_scales, *factors), "float32"))
+            column_scales, factors = [], [both]
+        for which in range(2):
+            partial = self._as_real(index + which * 2 + part.first + (tile - part.tiles.start) * len(part.rows) // 2)
+            total = body.at(
+                self.totals, index + which * 2 + (tile * self.context.tiling.block_m + part.rows.start) // 2
+            )
+            body.line(f"{total} += {body.text(product(partial, *column_scales[which : which + 1], *factors))}")
+
+    def _column_scales(self, piece: Piece, stage: Expr, run: int, tile: int) -> list[Expr]:
+        """Of a thread's two columns. There is only one if they share it, and none if there is nothing to apply."""
+        gemm, rep = divmod(tile, self.context.tiling.reps)
+        recipe = self.context.plan.recipes[gemm]
+        scales = recipe.scales[run][: 1 if recipe.shares_scales else 2] if recipe.scales else ()
+        values = self.decoder.read(scales, piece, stage, gemm, Int(rep))
+        return [Register(self.body.variable("scale", value, "float32")) for value in values]
+
+    def _read_row_scales(self, array: str, stage: Expr, run: int, part: Part, band: Expr) -> None:
+        context, tuned = self.context, self.context.tuned
+        line = run * (tuned.promotion or BLOB_DEPTH) // tuned.source.scale_grain
+        row = line * context.tiling.block_m + part.rows.start + band * 8 + context.lane % 4 * 2
+        self.body.do("read_shared", self.body.address(array, band * 2, "w"), context.scales_at(stage) + row * 4, 8)
+
+    def _as_real(self, index: Expr) -> Expr:
+        if self.context.instruction.sums_integers:
+            return real("small_integer_to_float", Register(self.body.at(self.sums, index), "int32"))
+        return Register(self.body.at(self.sums, index))
