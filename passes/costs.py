@@ -35,34 +35,45 @@ class Problem:
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to an H100, but those of the pair table and of sharing a tile are estimates.
+    """Fitted to an H100. Times are in clocks unless they are named otherwise."""
 
-    Times are in clocks unless they are named otherwise.
-    """
-
-    launch_us: float = 1.34
-    dram_efficiency: float = 0.99
-    l2_bytes_per_clock: float = 50.8
-    memory_latency: float = 987
-    issue_cost: float = 1.82  # of a decode instruction
-    table_cost: float = 1.4  # of a permute, against other decode instructions
-    table_us: float = 0.1  # to fill a table of pairs
-    step_overhead: float = 24.1  # instructions
-    shortest_wgmma: float = 14.6
-    warp_latency: float = 1.6  # of an instruction, when no other warp hides it
-    step_latency: float = 111
-    overlap: float = 4.4  # resources combine as a norm of this order
-    sharing_us: float = 1.5
-    tagged_us: float = 0.8
-    partial_bytes_per_clock: float = 45.2
-    store_clocks: float = 0.0567  # for each output
-    mma_issue: float = 1.51  # instructions, with its share of the loads
-    wgmma_issue: float = 3.46
-    tensor_slowdown: float = 1.1
-    piece_us: float = 0.0469  # for each block that shares a tile
-    straddle_us: float = 0.4  # where a block's share crosses from one tile into the next
-    block_us: float = 0.0504  # for each block that a multiprocessor starts
-    l2_bytes_per_clock_in_all: float = 6500
+    launch_us: float = 1.68
+    block_us: float = 0.0397  # for each block that a multiprocessor starts
+    table_us: float = 0.301  # to fill a table of pairs
+    routing_us: float = 1.53  # to find each matrix's rows
+    overlap: float = 2.8  # the chip's resources combine as a norm of this order
+    dram_overlap: float = 7  # and with DRAM, which the ring hides better, as one of this order
+    # Memory
+    reread_share: float = 0.1  # what it costs DRAM if several tiles of rows want the same weights
+    dram_efficiency: float = 1.04
+    queue_share: float = 0.0133  # of the time to fill the ring, which is lost
+    memory_latency: float = 495
+    l2_bytes_per_clock: float = 90
+    l2_bytes_per_clock_in_all: float = 10100
+    shared_bytes_per_clock: float = 206
+    # Instructions
+    issue_cost: float = 1.5  # of a decode instruction
+    table_cost: float = 1.82  # of a permute, against other decode instructions
+    promote_cost: float = 1.82  # of a float32 instruction, likewise
+    step_overhead: float = 37  # instructions
+    mma_issue: float = 3.01  # instructions, with its share of the loads
+    wgmma_issue: float = 10.3
+    shortest_wgmma: float = 16
+    tensor_slowdown: float = 1.0
+    # The way of one warp through a step, when no other hides it
+    warp_latency: float = 1.45  # of an instruction
+    step_latency: float = 50.8
+    pause_share: float = 0.5  # of a step's multiplies, where the warp waits for them
+    running_share: float = 0.199  # the same, where it decodes meanwhile
+    # The end of a tile
+    tile_clocks: float = 722
+    store_clocks: float = 0.027  # for each output
+    merge_clocks: float = 0.125  # for each sum of each team but the first
+    sharing_us: float = 0.488
+    tagged_us: float = 0.511
+    partial_bytes_per_clock: float = 33.4
+    piece_us: float = 0.057  # for each block that shares a tile
+    straddle_us: float = 0.0624  # where a block's share crosses from one tile into the next
 
 
 RATES = Rates()
@@ -78,11 +89,17 @@ def estimate(
     clocks, causes = 0.0, {}
     for steps, active in ((rounds * problem.steps, blocks), (share, sharers)):
         costs = _step_costs(problem, tiling, instruction, target, active, rates)
-        clocks += steps * sum(cost**rates.overlap for cost in costs.values()) ** (1 / rates.overlap)
+        on_chip = _norm([cost for name, cost in costs.items() if name != "DRAM"], rates.overlap)
+        clocks += steps * _norm([costs["DRAM"], on_chip], rates.dram_overlap)
+        clocks += rates.queue_share * min(steps, tiling.stages) * costs["DRAM"]
         causes = {name: causes.get(name, 0) + steps * cost for name, cost in costs.items()}
-    outputs = tiling.block_m * tiling.block_n
-    clocks += (rounds + -(-rest // sharers)) * outputs * rates.store_clocks
-    fixed_us = rates.launch_us + (rates.block_us + rates.table_us * tiling.pair_table) * -(-blocks // target.processors)
+    outputs, together = tiling.block_m * tiling.block_n, -(-min(blocks, tiles * tiling.split_k) // target.processors)
+    tile_end = rates.tile_clocks + outputs * (
+        rates.store_clocks + rates.merge_clocks * problem.sums * (tiling.teams - 1)
+    )
+    clocks += (rounds + -(-rest // sharers)) * tile_end
+    fixed_us = rates.launch_us + rates.routing_us * problem.depends_on_data
+    fixed_us += (rates.block_us + rates.table_us * tiling.pair_table) * together
     if rest and (sharers > rest or rest % sharers):
         pieces = sharers / rest if sharers % rest == 0 else math.ceil(sharers / rest) + 0.5
         clocks += pieces * slot_bytes(problem.sums, tiling) / rates.partial_bytes_per_clock
@@ -92,31 +109,42 @@ def estimate(
     return Estimate(fixed_us + clocks / target.clocks_per_us, max(causes, key=causes.__getitem__))
 
 
+def _norm(costs: list[float], order: float) -> float:
+    return sum(cost**order for cost in costs) ** (1 / order)
+
+
 def _step_costs(
     problem: Problem, tiling: Tiling, instruction: Instruction, target: Target, active: int, rates: Rates
 ) -> dict[str, float]:
     """The clocks that each resource needs while `active` blocks each take one step."""
     together, blobs = -(-active // target.processors), tiling.block_n // BLOB_ROWS
-    weight_bytes = blobs * problem.blob_bytes
-    row_bytes = min(tiling.block_m, problem.rows) * BLOB_DEPTH * instruction.bits // 8
+    line_bytes, products = BLOB_DEPTH * instruction.bits // 8, problem.sums * BLOB_DEPTH / instruction.k
+    weight_bytes, row_bytes = blobs * problem.blob_bytes, min(tiling.block_m, problem.rows) * line_bytes
     reuse = min(-(-problem.rows // tiling.block_m), 8)
-    per_instruction = BLOB_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
+    per_product = BLOB_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
     issued = problem.decode_steps + rates.table_cost * problem.table_steps * (not tiling.pair_table)
-    issued += problem.promote_steps * problem.sums * tiling.block_m / 2
-    if instruction.family != "mma":
-        per_instruction = max(per_instruction, rates.shortest_wgmma)
-        issued += rates.wgmma_issue * problem.sums * BLOB_DEPTH / instruction.k
+    issued += rates.promote_cost * problem.promote_steps * problem.sums * tiling.block_m / 2
+    if instruction.family == "mma":
+        issued += rates.mma_issue * products * tiling.block_m / 8
     else:
-        issued += rates.mma_issue * problem.sums * BLOB_DEPTH / instruction.k * tiling.block_m / 8
-    multiply = rates.tensor_slowdown * per_instruction * problem.sums * BLOB_DEPTH / instruction.k
-    per_warp = issued * tiling.reps + rates.step_overhead
+        per_product = max(per_product, rates.shortest_wgmma)
+        issued += rates.wgmma_issue * products
+    multiply, per_warp = rates.tensor_slowdown * per_product * products, issued * tiling.reps + rates.step_overhead
+    runs_on = instruction.family != "mma" and not problem.promote_steps and tiling.teams == 1
+    waiting = (rates.running_share if runs_on else rates.pause_share) * tiling.reps * multiply
+    # A register of row scales takes a warp as long to read as 128 bytes would.
+    rows_read = problem.sums * tiling.block_m * (line_bytes + 128 * problem.row_scales)
+    look_ups = tiling.pair_table * problem.sums * BLOB_ROWS * BLOB_DEPTH * 2
+    shared_bytes = 2 * weight_bytes + row_bytes + blobs * (rows_read + look_ups)
     dram = target.dram_bytes_per_us * rates.dram_efficiency / target.clocks_per_us
     return {
-        "DRAM": active * weight_bytes / reuse / dram,
+        "DRAM": active * weight_bytes / reuse * (1 + rates.reread_share * (reuse > 1)) / dram,
         "L2": (weight_bytes + row_bytes)
         * max(together / rates.l2_bytes_per_clock, active / rates.l2_bytes_per_clock_in_all),
         "tensor cores": together * blobs * multiply,
         "decode instructions": together * tiling.groups * per_warp * rates.issue_cost,
-        "too few warps": (per_warp * rates.warp_latency + rates.step_latency) / tiling.teams,
-        "too few stages": rates.memory_latency / (tiling.stages - 1),
+        "shared memory": together * shared_bytes / rates.shared_bytes_per_clock,
+        "too few warps": (per_warp * rates.warp_latency + rates.step_latency + waiting) / tiling.teams,
+        # A running wgmma lets go of a stage only partway through the next.
+        "too few stages": rates.memory_latency / (tiling.stages - (1.6 if runs_on else tiling.teams)),
     }

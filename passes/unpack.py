@@ -105,7 +105,10 @@ def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
         return Precision(relative, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
     instruction, carrier = plan.tuned.instruction, plan.tuned.instruction.column_carrier
     if instruction.accumulator_bits < 24:
-        relative += (plan.tuned.promotion or depth) * 2.0 ** (1 - instruction.accumulator_bits)
+        # Each product may lose a last place of the largest. In its own instruction, a subnormal counts as normal.
+        mantissa = max(each.man for each in (carrier, instruction.row_carrier) if isinstance(each, FloatType))
+        last_places = (plan.tuned.promotion or depth) + (instruction.k + 1) * ((1 << mantissa) - 1)
+        relative += last_places * 2.0 ** (1 - instruction.accumulator_bits)
     if not isinstance(carrier, FloatType) or carrier.bits <= 8:
         return Precision(relative, _SMALLEST_FLOAT32)
     row = plan.row_operands[0].value

@@ -49,8 +49,10 @@ def parts_of(plan: Packed, tuned: Tuned, tiling: Tiling) -> Parts | None:
     if not tuned.promotion or tiling.family != "wgmma":
         return None
     rows, tiles = min(tiling.block_m, 128), len(plan.gemms) * tiling.reps
-    sets = 2 if rows <= 64 and (tiles > 1 or tuned.promotion < BLOB_DEPTH) else 1
-    return Parts(rows, sets, tuned.source.scale is not None and tiles * tiling.block_m <= 128)
+    several_runs = tuned.promotion < BLOB_DEPTH
+    sets = 2 if rows <= 64 and (tiles > 1 or several_runs) else 1
+    has_room = tiles * tiling.block_m <= (64 if several_runs else 128)
+    return Parts(rows, sets, tuned.source.scale is not None and has_room)
 
 
 class Promoter:

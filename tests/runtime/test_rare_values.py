@@ -65,7 +65,9 @@ def test_blocks_of_zeros_keep_the_short_recipe(place):
     assert multiply(place, "mxfp4", fields, torch.ones(1, 64).half()) == ([0, 64], "")
 
 
-SIGNED = "format signed[n, k] {{ q: int{bits}[n, k]; s: bfloat16[n, k // 128]; decode q * s; encode v {{ s = 1; q = v }} }}"
+SIGNED = (
+    "format signed[n, k] {{ q: int{bits}[n, k]; s: bfloat16[n, k // 128]; decode q * s; encode v {{ s = 1; q = v }} }}"
+)
 
 
 @pytest.mark.filterwarnings("error")
@@ -83,10 +85,21 @@ SIGNED = "format signed[n, k] {{ q: int{bits}[n, k]; s: bfloat16[n, k // 128]; d
 def test_every_signed_code_is_scaled_with_one_rounding(place, bits, scale, kind):
     """The rows of an identity read each weight back alone. Scales beyond the centred recipe's range get the other."""
     text = linear("signed", y="float32", uses=SIGNED.format(bits=bits))
-    codes = (torch.arange(3 * 128).view(3, 128) * 5 % (1 << bits) - (1 << bits - 1)).float()
+    codes = (torch.arange(3 * 256).view(3, 256) * 5 % (1 << bits) - (1 << bits - 1)).float()
     w = gq.loads(text).format("signed").quantize(codes)
     w.fields["s"].fill_(scale)
-    inputs = moved({"x": torch.eye(128).bfloat16(), "w": w}, place)
+    inputs = moved({"x": torch.eye(256).bfloat16(), "w": w}, place)
     outcome = check(kernel_on(place, text), inputs, ["w"])
     assert outcome.plan.recipes[0].kind == kind
-    assert torch.equal(outcome.output.cpu().T, (codes * w.fields["s"].float()).bfloat16().float())
+    assert torch.equal(outcome.output.cpu().T, (codes * w.fields["s"][0, 0].float()).bfloat16().float())
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_bound_covers_what_a_subnormal_pushes_out_of_a_short_accumulator(place):
+    """An H100 lines the products up as if the first weight were normal, and so loses 1.8% of the second sum."""
+    x, w = torch.full((1, 128), 1.875 * 2.0**-6), torch.full((3, 128), 2.0**-6)
+    x[0, 0], w[:, 0] = 448, torch.tensor([0, 2.0**-9, 2.0**-6])
+    inputs = moved({"x": x.to(torch.float8_e4m3fn), "w": w.to(torch.float8_e4m3fn)}, place)
+    outcome = check(kernel_on(place, linear("float8_e4m3fn", "float8_e4m3fn", "float32")), inputs, ["w"])
+    assert outcome.output[0, 0] == 127 * 1.875 * 2.0**-12
+    assert (outcome.plan.precision.relative > 0.019) == (place != "cpu")
