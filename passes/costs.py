@@ -37,43 +37,43 @@ class Problem:
 class Rates:
     """Fitted to an H100. Times are in clocks unless they are named otherwise."""
 
-    launch_us: float = 1.68
-    block_us: float = 0.0397  # for each block that a multiprocessor starts
-    table_us: float = 0.301  # to fill a table of pairs
-    routing_us: float = 1.53  # to find each matrix's rows
+    launch_us: float = 1.98
+    block_us: float = 0.035  # for each block that a multiprocessor starts
+    table_us: float = 0.311  # to fill a table of pairs
+    routing_us: float = 1.76  # to find each matrix's rows
     overlap: float = 2.8  # the chip's resources combine as a norm of this order
-    dram_overlap: float = 7  # and with DRAM, which the ring hides better, as one of this order
+    dram_overlap: float = 6.16  # and with DRAM, which the ring hides better, as one of this order
     # Memory
-    reread_share: float = 0.1  # what it costs DRAM if several tiles of rows want the same weights
-    dram_efficiency: float = 1.04
-    queue_share: float = 0.0133  # of the time to fill the ring, which is lost
-    memory_latency: float = 495
-    l2_bytes_per_clock: float = 90
-    l2_bytes_per_clock_in_all: float = 10100
-    shared_bytes_per_clock: float = 206
+    reread_share: float = 0.184  # what it costs DRAM if several tiles of rows want the same weights
+    dram_efficiency: float = 1.03
+    queue_share: float = 0.0126  # of the time to fill the ring, which is lost
+    memory_latency: float = 562
+    l2_bytes_per_clock: float = 125
+    l2_bytes_per_clock_in_all: float = 10400
+    shared_bytes_per_clock: float = 183
     # Instructions
-    issue_cost: float = 1.5  # of a decode instruction
-    table_cost: float = 1.82  # of a permute, against other decode instructions
-    promote_cost: float = 1.82  # of a float32 instruction, likewise
-    step_overhead: float = 37  # instructions
-    mma_issue: float = 3.01  # instructions, with its share of the loads
-    wgmma_issue: float = 10.3
+    issue_cost: float = 1.37  # of a decode instruction
+    table_cost: float = 1.56  # of a permute, against other decode instructions
+    promote_cost: float = 2.05  # of a float32 instruction, likewise
+    step_overhead: float = 40  # instructions
+    mma_issue: float = 2.87  # instructions, with its share of the loads
+    wgmma_issue: float = 9.26
     shortest_wgmma: float = 16
-    tensor_slowdown: float = 1.0
+    tensor_slowdown: float = 0.989
     # The way of one warp through a step, when no other hides it
-    warp_latency: float = 1.45  # of an instruction
-    step_latency: float = 50.8
-    pause_share: float = 0.5  # of a step's multiplies, where the warp waits for them
-    running_share: float = 0.199  # the same, where it decodes meanwhile
+    warp_latency: float = 1.5  # of an instruction
+    step_latency: float = 69
+    pause_share: float = 0.534  # of a step's multiplies, where the warp waits for them
+    running_share: float = 0.181  # the same, where it decodes meanwhile
     # The end of a tile
-    tile_clocks: float = 722
-    store_clocks: float = 0.027  # for each output
-    merge_clocks: float = 0.125  # for each sum of each team but the first
-    sharing_us: float = 0.488
-    tagged_us: float = 0.511
-    partial_bytes_per_clock: float = 33.4
-    piece_us: float = 0.057  # for each block that shares a tile
-    straddle_us: float = 0.0624  # where a block's share crosses from one tile into the next
+    tile_clocks: float = 631
+    store_clocks: float = 0.0241  # for each output
+    merge_clocks: float = 0.0644  # for each sum of each team but the first
+    sharing_us: float = 0.392
+    tagged_us: float = 0.461
+    partial_bytes_per_clock: float = 31.2
+    piece_us: float = 0.0744  # for each block that shares a tile
+    straddle_us: float = 0.072  # where a block's share crosses from one tile into the next
 
 
 RATES = Rates()

@@ -20,7 +20,7 @@ from garrison_dsl.ir.tiling import Estimate, Tiling
 from garrison_dsl.passes.costs import Problem, estimate
 from garrison_dsl.passes.decoders import count_steps
 from garrison_dsl.templates import general
-from garrison_dsl.templates.tuned.kernel import consumer_registers
+from garrison_dsl.templates.tuned.kernel import consumer_registers, launch_registers
 from garrison_dsl.templates.tuned.producer import working_warps
 from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.shared import TENSOR_COLUMNS, SharedMemory, fused_encoding, tensor_columns
@@ -91,6 +91,8 @@ def _fitting_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[
             why = f"shared memory: needs {size} bytes, and a block has {room}"
         elif needed > available:
             why = f"registers: needs about {needed}, and a thread has {available}"
+        elif (widest := _widest_instruction(plan, tuned, tiling)) > launch_registers(target, tiling):
+            why = f"registers: one instruction needs {widest}, and a thread starts with {launch_registers(target, tiling)}"
         elif tiling.family == "tcgen05" and (columns := tensor_columns(plan, tiling)[1]) > TENSOR_COLUMNS:
             why = f"tensor memory: needs {columns} columns, and a block has {TENSOR_COLUMNS}"
         elif not 2 <= stages <= 32:
@@ -228,6 +230,12 @@ def _registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     row_fragments = (28 if tiling.block_m > 32 else 14) * (tiling.family == "mma" and tiling.block_m >= 32)
     scales = 4 * (BLOB_DEPTH // tuned.promotion - 1) if tuned.promotion and tiling.family == "mma" else 0
     return sums + scales + row_fragments + tiles * bits * halves + min(decoding, 12) + SPARE_REGISTERS
+
+
+def _widest_instruction(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
+    """ptxas fits each wgmma into the registers of the launch, however many the consumers claim later."""
+    parts = parts_of(plan, tuned, tiling)
+    return ((parts.rows if parts else tiling.block_m) // 2 + 32) * (tiling.family == "wgmma")
 
 
 def _pins(plan: Packed) -> dict[str, Pin]:

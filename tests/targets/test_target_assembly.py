@@ -8,6 +8,7 @@ from targets.paths import OPCODES, PAIRS, SIZES, chosen, with_pins
 from targets.plans import plan_for
 from targets.sass import early_uses_of_sums, needs_assembler, opcodes, spills
 
+from garrison_dsl.runtime import plans
 from garrison_dsl.toolchain.build import assemble, disassemble
 from garrison_dsl.toolchain.tools import cuda_tool, host_compiler, run_tool
 
@@ -66,6 +67,16 @@ def test_wgmma_stays_asynchronous_and_its_sums_wait(target, tiling, tmp_path):
     assert any("GMMA" in opcode for opcode in opcodes(sass))
     assert not early_uses_of_sums(sass)
     assert not spills(sass)
+
+
+@needs_assembler
+def test_the_most_crowded_tilings_assemble():
+    """ptxas refuses a wgmma whose sums do not fit the registers of the launch."""
+    plan = plan_for("sm90", linear("int4_group"), LARGE)
+    for block_m in (128, 256):
+        tall = [tiling for tiling in plan.candidates if (tiling.family, tiling.block_m) == ("wgmma", block_m)]
+        crowded = max(tall, key=lambda tiling: tiling.threads * tiling.resident)
+        assert assemble(plans.emitted(plan.request, crowded).programs[-1], plan.request.target).stat().st_size
 
 
 def test_an_early_use_is_found():
