@@ -35,7 +35,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to an H100. Times are in clocks unless they are named otherwise."""
+    """Fitted together to times on an H100, so none is a measurement by itself. Times are in clocks, or as named."""
 
     launch_us: float = 1.98
     block_us: float = 0.035  # for each block that a multiprocessor starts

@@ -4,7 +4,7 @@ A register is cut into lanes, and a code's bits must end up at given places in i
 fetch some of those bits for all lanes at once. For the places 15, 8, 7, 6 of an FP4 value in a bfloat16 lane:
 
     bit    15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
-            a  d  d  b  d  d  c  a  a  a  b  b  b  c  c  c      a: as it is; b: << 3; c: << 6; d: three shifts
+            a  c  c  c  b  d  d  a  a  a  c  b  b  b  d  d      a: as it is; b: << 4; c: rotated by 6; d: two shifts
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier, Instruction
-from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute, walk
+from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute
 from garrison_dsl.ir.lowered import Call, Code, Slot, bit_field, real, word
 from garrison_dsl.ir.numbers import contains_type, nearest_code, rounded, unit_roundoff
 from garrison_dsl.ir.packing import (
@@ -22,8 +22,8 @@ from garrison_dsl.ir.packing import (
 from garrison_dsl.ir.plan import Form, Operand, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.ir.types import E8M0, FLOAT32, INT32, UINT8, FloatType, IntType, TableType
-from garrison_dsl.passes.cores import Joined, core_values, finite, tabulate
+from garrison_dsl.ir.types import E8M0, INT32, UINT8, FloatType, IntType, TableType
+from garrison_dsl.passes.cores import Joined, core_values, finite
 from garrison_dsl.passes.decoders import (
     Decoder,
     count_steps,
@@ -36,6 +36,7 @@ from garrison_dsl.passes.decoders import (
 from garrison_dsl.passes.extraction import repeat
 from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
 from garrison_dsl.passes.folding import PLACES, Fold
+from garrison_dsl.passes.scale_ranges import code_window, gap_left_out
 from garrison_dsl.passes.streams import Streams
 
 
@@ -136,7 +137,7 @@ class RecipeBuilder:
                 decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0
             )
 
-        left_out = _left_out(decoder.gap, form, carrier)
+        left_out = gap_left_out(decoder.gap, form, carrier)
         scales, held_scale, exact_scale = self._pairs(scale, decoder.gap - left_out, carrier)
         result, fits = op("*", held, held_scale), op("<", op("abs", held_scale), carrier.largest)
         if form.offset is not None:
@@ -194,7 +195,7 @@ class RecipeBuilder:
                 stored = self.streams.pair(Code(expr, carrier), 16, depth)
                 return word(f"multiply_{carrier}", stored, one) if lift else stored
 
-        elif window := _window(expr, lift, carrier):
+        elif window := code_window(expr, lift, carrier):
             base, shift = window
             code = op(
                 "clamp",
@@ -303,44 +304,6 @@ def _zero_is_exact(form: Form, values: tuple[float, ...], carrier: Carrier) -> b
         return True
     (low, high), numbers = interval(form.zero), finite(values)
     return max(-low, high, numbers[-1] - low, high - numbers[0]) <= 2 << carrier.man
-
-
-def _left_out(gap: int, form: Form, carrier: FloatType) -> int:
-    """The power of two to leave for the epilogue, so that the scale can make up the rest of the gap."""
-    if gap <= 0:
-        return 0
-    values = _few_values(product(*form.scales)) if form.scales else [1.0]
-    guess = 10 if carrier.exp == FLOAT32.exp else 2  # packing checks it against the actual scales
-    top = math.frexp(values[-1])[1] if values and values[-1] <= 2**10 else guess
-    return max(0, top + gap - carrier.bias - 1)
-
-
-def _few_values(expr: Expr) -> list[float] | None:
-    """The positive values of a function of one small field."""
-    slots = [each for each in walk(expr) if isinstance(each, Slot)]
-    if len(slots) != 1 or slots[0].type.bits > 8 or substitute(expr, {slots[0]: Int(1)}).indices:
-        return None
-    return [value for value in finite(tabulate(expr, Joined((slots[0],)))) if value > 0]
-
-
-def _window(expr: Expr, lift: int, carrier: FloatType) -> tuple[int, int] | None:
-    """A base and a shift such that the carrier's codes `base + (byte << shift)` cover a small float's values."""
-    values = _few_values(expr)
-    if not values or any(
-        isinstance(each, Slot) and isinstance(each.type, IntType) and each.type.signed for each in walk(expr)
-    ):
-        return None
-    mantissa = max(_odd_part(value).bit_length() - 1 for value in values)
-    if mantissa > min(3, carrier.man) or math.log2(values[-1] / values[0]) > 256 >> mantissa:
-        return None
-    shift = carrier.man - mantissa
-    top = nearest_code(carrier, values[-1] * 2.0**lift) >> shift
-    return max(top - 255, 0) << shift, shift
-
-
-def _odd_part(value: float) -> int:
-    numerator = float(value).as_integer_ratio()[0]
-    return numerator // (numerator & -numerator)
 
 
 def _less_zero(form: Form) -> Expr:

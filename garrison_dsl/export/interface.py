@@ -71,8 +71,11 @@ class Interface:
 
 def interface_of(request: Request) -> Interface:
     _check_all_sizes(request)
-    request = replace(request, may_fold=False)  # an exported packer could not fall back when the scales lie far apart
-    variants = _variants(lower_through(request, "schedule"))
+    scheduled = lower_through(request, "schedule")
+    if scheduled.tuned and scheduled.tuned.folds_scales:
+        # Trained scales can lie too far apart to be folded, and an exported packer could not fall back.
+        scheduled = lower_through(replace(request, may_fold=False), "schedule")
+    variants = _variants(scheduled)
     plan = variants[0].plan
     reader = emit.group_reader(plan) if plan.tuned else None
     every = [each for argument in request.kernel.arguments for each in _stored(plan.tensors[argument.name], request)]

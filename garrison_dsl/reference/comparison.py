@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from garrison_dsl.tensors.chunks import Chunk, chunks
 from garrison_dsl.tensors.codes import spacing
 from garrison_dsl.tensors.quantized import QuantizedTensor
 from garrison_dsl.tensors.slots import Slots
+
+Intervals = Iterable[tuple[Chunk, Interval]]
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,20 @@ def compare(kernel: Kernel, bound: Bound, output: Tensor | QuantizedTensor, prec
     """`output` is a tensor of the stored dtype and shape, or a quantized tensor if the kernel's output has a format."""
     _check_output(kernel, bound, output)
     call = Call(kernel, bound, bounded=True)
-    slots = call.unpacked(kernel.output.tensor, output)
+    return _compare(call, output_intervals(call, precision), output)
+
+
+def comparer(kernel: Kernel, bound: Bound, precision: Precision) -> Callable[[Tensor | QuantizedTensor], Comparison]:
+    """`compare` for many outputs of one call. The reference is worked out once, and held in memory."""
+    call = Call(kernel, bound, bounded=True)
+    return partial(_compare, call, list(output_intervals(call, precision)))
+
+
+def _compare(call: Call, intervals: Intervals, output: Tensor | QuantizedTensor) -> Comparison:
+    slots = call.unpacked(call.kernel.output.tensor, output)
     actual = slots.decoded(torch.float64)
     mismatches, first, worst, max_error, squared_error, squared_size = 0, None, 0.0, 0.0, 0.0, 0.0
-    for chunk, allowance in _allowances(call, slots, actual, precision):
+    for chunk, allowance in _allowances(call, slots, actual, intervals):
         got, expected, limit = torch.broadcast_tensors(actual[chunk], allowance.expected, allowance.bound)
         finite = got.isfinite() & expected.isfinite()
         errors = (got - expected).abs().where(finite, 0.0)
@@ -118,8 +131,8 @@ def _check_output(kernel: Kernel, bound: Bound, output: object) -> None:
         raise error(message, "give what the kernel returns for these arguments", kernel.output.tensor.span)
 
 
-def _allowances(call: Call, slots: Slots, actual: Tensor, precision: Precision) -> Iterator[tuple[Chunk, _Allowance]]:
-    element, intervals = slots.format.element, output_intervals(call, precision)
+def _allowances(call: Call, slots: Slots, actual: Tensor, intervals: Intervals) -> Iterator[tuple[Chunk, _Allowance]]:
+    element = slots.format.element
     if isinstance(element, FloatType) and element.bits > 8:
         for chunk, source in intervals:
             yield chunk, _after_overflowing(source, element, actual[chunk])

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
 from garrison_dsl.ir.plan import Emitted, Request
 from garrison_dsl.ir.tiling import Tiling
-from garrison_dsl.reference import Comparison, compare
+from garrison_dsl.reference import Comparison, comparer
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.runtime.preparation import Packs, pack
 from garrison_dsl.runtime.timing import copies_needed
-from garrison_dsl.tensors import Format, bind_arguments, random_inputs
+from garrison_dsl.tensors import Format, QuantizedTensor, bind_arguments, random_inputs
 
 
 class Trial:
@@ -36,8 +36,7 @@ class Trial:
         return plans.emitted(self.request, tiling)
 
     def check(self, tiling: Tiling | None = None) -> Comparison:
-        output = self._call(tiling)({**self._values, **self._copies[0]})
-        return compare(self.request.kernel, self._bound, output, self.plan(tiling).precision)
+        return self._compare(self._call(tiling)({**self._values, **self._copies[0]}))
 
     def calls(self, tiling: Tiling) -> list[Callable[[], object]]:
         """The same call on enough copies of the packed weights to keep them out of L2."""
@@ -46,6 +45,11 @@ class Trial:
         self._copies += [{key: each.clone() for key, each in packed.items()} for _ in range(wanted - len(self._copies))]
         call = self._call(tiling)
         return [partial(call, {**self._values, **copy}) for copy in self._copies]
+
+    @cached_property
+    def _compare(self) -> Callable[[torch.Tensor | QuantizedTensor], Comparison]:
+        """Every tiling has the same error bound."""
+        return comparer(self.request.kernel, self._bound, self.plan().precision)
 
     def _call(self, tiling: Tiling | None) -> Call:
         return Call(

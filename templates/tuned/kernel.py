@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Int, op
 from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.plan import Elementwise, Scheduled, Tuned
-from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.instruction import instruction_source
@@ -17,15 +15,10 @@ from garrison_dsl.templates.tuned import tensor_memory
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
 from garrison_dsl.templates.tuned.multiply import WarpLoop
-from garrison_dsl.templates.tuned.producer import (
-    arrivals,
-    declare_tensor_map,
-    has_thread_work,
-    threads_copy,
-    write_producer,
-)
+from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
 from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.reduction import Reduction
+from garrison_dsl.templates.tuned.registers import consumer_registers, launch_registers, producer_registers
 from garrison_dsl.templates.tuned.rows import RowMap
 from garrison_dsl.templates.tuned.shared import SharedMemory
 from garrison_dsl.templates.tuned.teams import merge_teams
@@ -34,24 +27,6 @@ from garrison_dsl.templates.tuned.work import Work
 
 _BOOKKEEPING_REGISTERS = 40
 _LOOPS = {"mma": WarpLoop, "wgmma": WarpgroupLoop, "tcgen05": tensor_memory.TensorMemoryLoop}
-
-
-def launch_registers(target: Target, tiling: Tiling) -> int:
-    """What each thread gets at the launch. Warps are dealt to four register files."""
-    warps_per_file = -(-tiling.threads // 32 * tiling.resident // 4)
-    return min(target.registers // 4 // 32 // warps_per_file // 8 * 8, 255)
-
-
-def producer_registers(tuned: Tuned) -> int:
-    return 40 if has_thread_work(tuned) or tuned.matrices.groups else 24
-
-
-def consumer_registers(target: Target, tuned: Tuned, tiling: Tiling) -> int:
-    """What a consumer has once a whole warpgroup of producers has given up what it does not need."""
-    at_launch, kept = launch_registers(target, tiling), producer_registers(tuned)
-    if not target.moves_registers or tiling.producers < 128 or not kept < at_launch < 232:
-        return at_launch
-    return min((at_launch + (at_launch - kept) * 128 // tiling.consumers) // 8 * 8, 240)
 
 
 def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, encoding: Encoding | None) -> None:

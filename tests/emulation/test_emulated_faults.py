@@ -21,7 +21,7 @@ FAULTS = {
     "gq_sync_consumers(96);": "deadlock: threads 0-63 at barrier 1",
     "if (lane) gq_sync_warp(); else gq_sync_block();": "thread 0 at barrier 0; threads 1-31 at __syncwarp",
     "if (lane) gq_transpose(0);": "movmatrix needs all 32 lanes",
-    "gq_await_warp(x, 0);": "deadlock: spinning on 'x'",
+    "gq_await_warps(x, 0, 1, 1);": "deadlock: spinning on 'x'",
     "x[int64_t(which) << 50] = 0;": "invalid memory access",
     'asm volatile("barrier.cluster.arrive;");': "barrier.cluster.arrive has no model",
 }
