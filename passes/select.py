@@ -92,7 +92,7 @@ def describe_carriers(instruction: Instruction) -> str:
 
 def _check_operands(plan: Factored) -> None:
     request, first = plan.request, plan.column_operands[0]
-    needed = {name for operand in plan.column_operands for name in _weights(plan, operand)}
+    needed = weight_names(plan)
     if computed := needed - {argument.name for argument in request.kernel.arguments}:
         raise Unfit(
             f"the column operand reads '{min(computed)}', which is computed on each call and so cannot be packed"
@@ -115,8 +115,12 @@ def _check_operands(plan: Factored) -> None:
             raise Unfit("the sums' column operands are packed in different orders")
 
 
-def _weights(plan: Factored, operand: Operand) -> Iterator[str]:
+def weight_names(plan: Factored) -> set[str]:
     """The tensors that packing reads. What only picks a matrix is left for the call."""
+    return {name for operand in plan.column_operands for name in _weights(plan, operand)}
+
+
+def _weights(plan: Factored, operand: Operand) -> Iterator[str]:
     rows = {axis.name for axis in plan.rows}
     picked = {each: Int(0) for each in walk(operand.value) if each.indices and each.indices <= rows}
     for each in walk(substitute(operand.unsorted, picked)):

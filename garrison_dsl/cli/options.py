@@ -14,7 +14,7 @@ from garrison_dsl.ir.plan import Request
 from garrison_dsl.language import Module, check_kernel_at
 from garrison_dsl.language.sizes import sizes_in
 from garrison_dsl.passes.pipeline import lower_through
-from garrison_dsl.passes.select import _weights
+from garrison_dsl.passes.select import weight_names
 from garrison_dsl.spec import choose_kernel
 
 DEFAULT_STATIC, DEFAULT_ROWS, DEFAULT_MATRICES = 1024, 16, 4
@@ -94,7 +94,7 @@ def weights_of(kernel_ir: Kernel, sizes: Mapping[str, int]) -> frozenset[str]:
     """The arguments that the column operands read, other than those that only pick a matrix."""
     arguments = frozenset(argument.name for argument in kernel_ir.arguments)
     plan = lower_through(Request(kernel_ir, TARGETS["cpu"], sizes, {}, arguments, _numbers(kernel_ir)), "factor")
-    return arguments & {name for operand in plan.column_operands for name in _weights(plan, operand)}
+    return arguments & weight_names(plan)
 
 
 def request_for(kernel: Kernel, target: Target, sizes: Mapping[str, int], in_place: bool = False) -> Request:

@@ -57,7 +57,8 @@ class Step:
         for key, value in program.derived:
             known[key] = constant(value, known)
         if max(known.values()) > MOST_INDEX:
-            raise error(f"a call is limited to {MOST_INDEX} rows, tiles and steps of a sum", "split the batch")
+            message = f"a call is limited to {MOST_INDEX} rows, tiles, steps of a sum and 16-byte pieces of activations"
+            raise error(message, "split the batch")
         self._function = machine.load(program) if blocks else None
         fixed = (known.get(each.key) if each.dtype == "int32" else None for each in program.parameters)
         self._arguments: list[Any] = [*fixed, blocks]

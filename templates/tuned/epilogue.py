@@ -13,7 +13,7 @@ from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.store import store_elements
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap
-from garrison_dsl.templates.tuned.shared import output_pitch, output_rows
+from garrison_dsl.templates.tuned.shared import output_pitch, output_rows, scatters_columns
 from garrison_dsl.templates.tuned.work import Piece
 
 
@@ -44,8 +44,7 @@ class Epilogue:
 
     def store(self, output: Elementwise, spare_registers: int) -> None:
         """A read cannot start ahead of an earlier store, so rows that read anything are computed in batches first."""
-        body, plan = self.body, self.plan
-        scattered = self.context.tuned.transposed and plan.column_operands[0].group_index is not None
+        body, scattered = self.body, scatters_columns(self.plan)
         columns = [Slot(ORDER, "", INT32, (column,)) if scattered else column for column in self.columns]
         for column in columns:
             body.hoist(column, set())

@@ -91,7 +91,8 @@ def _write_consumer(context: Context, work: Work, output: Elementwise, encoding:
     with work.pieces() as piece:
         prepare_epilogue = partial(Epilogue, context, work.row_map, piece, loop.totals)
         # What the columns read is cold. Where registers allow, it is fetched while the first stage is.
-        early = prepare_epilogue() if context.accumulators <= (32 if context.tuned.promotion else 64) else None
+        cramped = context.tuned.promotion or context.tiling.family == "mma"
+        early = prepare_epilogue() if context.accumulators <= (32 if cramped else 64) else None
         loop.write(piece)
         merge_teams(context, loop.totals)
         with body.when(op("==", context.team, 0)), body.when(reduction.write(work, piece)):

@@ -68,7 +68,7 @@ class Reduction:
             with body.loop("part", self.packets // batch, "unroll") as part:
                 loaded = self._read(starts, part * batch, batch)
                 for each, start in enumerate(starts):
-                    wanted = op("<", round_ * together + each, count) if each else op("==", 0, 0)
+                    wanted = op("<", round_ * together + each, count) if each else Int(1)
                     with body.when(wanted), body.loop("packet", batch, "unroll") as packet:
                         for j in range(self.width):
                             total = body.at(self.totals, (part * batch + packet) * self.width + j)

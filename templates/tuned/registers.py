@@ -33,13 +33,14 @@ def consumer_registers(target: Target, tuned: Tuned, tiling: Tiling) -> int:
 def needed_registers(plan: Packed, tuned: Tuned, tiling: Tiling) -> int:
     tiles, bits = len(plan.gemms) * tiling.reps, tuned.instruction.bits
     sums, halves = tiles * tiling.block_m // 2, 2 if tiling.family == "wgmma" or tuned.promotion else 1
+    scales = 4 * (BLOB_DEPTH // tuned.promotion - 1) if tuned.promotion else 0
     if parts := parts_of(plan, tuned, tiling):
-        return sums + parts.registers + parts.sets * 2 * bits + _SPARE - 4 * (sums == 128)
+        return sums + parts.registers + parts.sets * 2 * bits + _SPARE + (scales - 4) * (sums == 128)
     sums *= 2 if tuned.promotion else 1
     decoding = max(recipe.bits + 2 * len(recipe.streams) + 6 * (recipe.kind == "table") for recipe in plan.recipes)
     # ptxas loads the rows of several mma.sync ahead, and spills to do so.
     row_fragments = (28 if tiling.block_m > 32 else 14) * (tiling.family == "mma" and tiling.block_m >= 32)
-    scales = 4 * (BLOB_DEPTH // tuned.promotion - 1) if tuned.promotion and tiling.family == "mma" else 0
+    scales *= tiling.family == "mma"
     return sums + scales + row_fragments + tiles * bits * halves + min(decoding, 12) + _SPARE
 
 

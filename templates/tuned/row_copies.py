@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute
 from garrison_dsl.ir.lowered import Pointer, Register, Var, guarded, word
 from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.ir.plan import product
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap
@@ -52,6 +53,8 @@ class RowCopier(_OwnRows):
     def __init__(self, context: Context, row_map: RowMap, piece: Piece, warp: Expr) -> None:
         super().__init__(context, row_map, piece, warp)
         body, per_copy = self.body, 128 // context.instruction.bits
+        stored = body.tensors[self.source.key.partition(".")[0]]
+        body.on_host("$row_pieces", product(*stored.shape) // per_copy)  # for the launch to check that it fits
         self.starts = body.array("row_starts", self.count, "int32")  # in units of 16 bytes; -1 for a row of zeros
         with self.each_row() as (number, row):
             places = row_map.places(self.rows, row)

@@ -90,11 +90,15 @@ def needs_encoding(plan: Packed) -> bool:
     return element is None or element.bits < 8
 
 
+def scatters_columns(plan: Packed) -> bool:
+    """Whether a tile's columns go back to where act-order took them from."""
+    return bool(plan.tuned and plan.tuned.transposed) and plan.column_operands[0].group_index is not None
+
+
 def fused_encoding(plan: Packed) -> Encoding | None:
     """The output's encoding, if all that it reduces over lies within a tile."""
     if plan.tuned is None or not needs_encoding(plan):
         return None
     encoding = Encoding.of(plan.epilogue)
-    scattered = plan.tuned.transposed and plan.column_operands[0].group_index is not None
     fits = isinstance(encoding.run, Int) and encoding.run.value > 0 and 128 % encoding.run.value == 0
-    return encoding if fits and not encoding.wide and not scattered else None
+    return encoding if fits and not encoding.wide and not scatters_columns(plan) else None

@@ -140,7 +140,7 @@ class TensorMemoryLoop(MainLoop):
             for chunk in range(chunks):
                 body.do("copy_scales", scales[-1] + 4 * chunk, context.scales_at(stage) + chunk * SCALE_CHUNK_BYTES)
         for number in instructions:
-            rows = (context.rows_at(stage) + number // 4 * block_m * SWIZZLE_BYTES) // 16 + number % 4 * 2
+            rows = self._box(stage, number) // 16 + number % 4 * 2
             for gemm in self.gemms:
                 weights = (self._tile(turn, gemm) + number // 4 * TILE_COLUMNS * SWIZZLE_BYTES) // 16 + number % 4 * 2
                 scaling = (scales[gemm], scales[-1], number) if self.instruction.scale else ()

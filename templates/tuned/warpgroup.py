@@ -19,7 +19,9 @@ class WarpgroupLoop(MainLoop):
         if parts := parts_of(context.plan, context.tuned, context.tiling):
             with self._each_step(steps) as (i, stage):
                 self._promoting_step(piece, stage, piece.first_step + i, parts)
-        elif context.tiling.teams > 1:
+            return
+        self._pin(self.sums, context.accumulators)  # or the compiler may clear them after the first fence
+        if context.tiling.teams > 1:
             self._pausing_steps(piece, steps)
         else:
             self._running_steps(piece, steps)

@@ -56,6 +56,8 @@ class Work:
         self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
         if routed:
             per_row_tile = steps * context.column_tiles
+            most_tiles = op("cdiv", context.plan.row_count, context.tiling.block_m) + matrices.groups
+            body.on_host("$most_steps", most_tiles * per_row_tile)  # for the launch to check that it fits
             with body.when(op("<", self.begin, self.end)):
                 row_map.sort_rows(self.begin // per_row_tile, (self.end - 1) // per_row_tile)
 

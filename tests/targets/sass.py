@@ -31,17 +31,29 @@ def spills(sass):
     return {opcode for opcode in opcodes(sass) if opcode.startswith(("STL", "LDL"))}
 
 
+def main_loop(sass):
+    """From the first multiply to the last, widened to the innermost loop around them."""
+    lines = sass.splitlines()
+    multiplies = [number for number, line in enumerate(lines) if any("MMA" in each for each in opcodes(line))]
+    labels = {line.rstrip(":"): number for number, line in enumerate(lines) if re.fullmatch(r"\.L_\w+:", line)}
+    for end in range(multiplies[-1], len(lines)):
+        if (jump := re.search(r"BRA.*`\((.+)\)", lines[end])) and labels[jump[1]] < multiplies[0]:
+            return "\n".join(lines[labels[jump[1]] : end])
+    raise ValueError("the multiplies lie in no loop")
+
+
 def early_uses_of_sums(sass):
-    """The instructions that touch a wgmma's sums before the wait that retires every wgmma."""
-    in_flight, early = set(), []
+    """The instructions that touch a wgmma's sums before a wait has retired its group."""
+    groups, early = [set()], []  # the last is still open
     for opcode, operands in instructions(sass):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
         if shape := re.match(r"[HQI]GMMA\.64x(\d+)x", opcode):
             # With RZ for its sums, a wgmma only closes a group.
             if not operands.startswith("RZ"):
-                in_flight.update(range(registers[0], registers[0] + int(shape[1]) // 2))
-        elif (opcode, operands) == ("WARPGROUP.DEPBAR.LE", "gsb0, 0x0"):
-            in_flight.clear()
-        elif in_flight.intersection(registers):
+                groups[-1].update(range(registers[0], registers[0] + int(shape[1]) // 2))
+            groups += [set()] * ("gsb0" in operands)
+        elif opcode == "WARPGROUP.DEPBAR.LE":
+            groups = groups[-1 - int(operands.removeprefix("gsb0, "), 16) :]
+        elif any(group.intersection(registers) for group in groups):
             early.append(f"{opcode} {operands}")
     return early

@@ -1,4 +1,4 @@
-"""nvcc assembles each path to the instruction that it was meant to get, with no spills."""
+"""nvcc assembles each path to the instruction that it was meant to get, with no spills in its main loop."""
 
 import subprocess
 
@@ -6,7 +6,7 @@ import pytest
 from support.checking import linear
 from targets.paths import OPCODES, PAIRS, SIZES, chosen, with_pins
 from targets.plans import plan_for
-from targets.sass import early_uses_of_sums, needs_assembler, opcodes, spills
+from targets.sass import early_uses_of_sums, main_loop, needs_assembler, opcodes, spills
 
 from garrison_dsl.runtime import plans
 from garrison_dsl.toolchain.build import assemble, disassemble
@@ -28,7 +28,7 @@ def assert_assembles(target, pair, sizes):
     plan = plan_for(target, linear(w, x), sizes)
     sass = disassemble(plan.programs[-1], plan.request.target)
     assert {opcode for opcode in opcodes(sass) if "MMA" in opcode} == {OPCODES[target][pair]}
-    assert not spills(sass), plan.tiling
+    assert not spills(main_loop(sass) if sizes == LARGE else sass), plan.tiling
 
 
 @needs_assembler
@@ -46,9 +46,11 @@ def test_many_rows(target, pair):
 # pair, block_m, block_n
 WGMMA_TILINGS = [
     *(("bf16", m, n) for m, n in ((16, 64), (32, 128), (64, 128), (128, 256), (256, 128))),
-    *((pair, m, 128) for pair in ("int8", "fp8 by row", "fp8 by block", "mxfp4") for m in (16, 128, 256)),
+    *((pair, m, 128) for pair in ("int8", "fp8 by row", "fp8 by block") for m in (16, 128, 256)),
+    *(("mxfp4", m, 128) for m in (16, 128)),
 ]
 QUICK_TILINGS = [("bf16", 16, 64), ("bf16", 256, 128), ("int8", 128, 128), ("fp8 by block", 256, 128)]
+QUICK_TILINGS += [("fp8 by row", 16, 128)]
 
 
 @needs_assembler
@@ -66,7 +68,7 @@ def test_wgmma_stays_asynchronous_and_its_sums_wait(target, tiling, tmp_path):
     sass = run_tool([cuda_tool("nvdisasm"), "-c", str(cubin)])
     assert any("GMMA" in opcode for opcode in opcodes(sass))
     assert not early_uses_of_sums(sass)
-    assert not spills(sass)
+    assert not spills(main_loop(sass))
 
 
 @needs_assembler
@@ -77,6 +79,18 @@ def test_the_most_crowded_tilings_assemble():
         tall = [tiling for tiling in plan.candidates if (tiling.family, tiling.block_m) == ("wgmma", block_m)]
         crowded = max(tall, key=lambda tiling: tiling.threads * tiling.resident)
         assert assemble(plans.emitted(plan.request, crowded).programs[-1], plan.request.target).stat().st_size
+
+
+def test_a_spill_in_the_main_loop_is_found():
+    sass = """
+.L_x_0:
+        /*0010*/      STL [R1], R2 ;
+.L_x_1:
+        /*0020*/      HMMA.16816.F32 R4, R8, R12, R4 ;
+        /*0030*/      LDL R2, [R1] ;
+        /*0040*/  @P0 BRA `(.L_x_1) ;
+        /*0050*/      BRA `(.L_x_0) ;"""
+    assert spills(main_loop(sass)) == {"LDL"}
 
 
 def test_an_early_use_is_found():

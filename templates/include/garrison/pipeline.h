@@ -3,21 +3,14 @@
 #pragma once
 #include "recipes.h"
 
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1203
+#error "Garrison needs nvcc 12.3 or later, for 128-bit loads with ordering. Set CUDA_HOME to a newer toolkit."
+#endif
+
 GQ_FN int gq_shared_address(const void* pointer) { return int(__cvta_generic_to_shared(pointer)); }
 GQ_FN int gq_from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 GQ_FN void gq_sync_warp() { __syncwarp(); }
 GQ_FN int gq_count_lanes(int holds) { return __popc(__ballot_sync(~0u, holds)); }
-
-// True in one lane of a converged warp. Unlike a test of the lane, it tells ptxas that only one thread goes on.
-GQ_FN int gq_elect() {
-#if __CUDA_ARCH__ >= 900
-  int chosen;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
-  return chosen;
-#else
-  return threadIdx.x % 32 == 0;
-#endif
-}
 
 GQ_FN int gq_running_total(int value) {
 #pragma unroll
@@ -183,6 +176,13 @@ GQ_FN int gq_load_written(const void* tensor, int index) {
 GQ_FN float gq_small_integer_to_float(int x) { return gq_as_float(x + 0x4b400000) - 12582912.f; }
 
 #if __CUDA_ARCH__ >= 900
+// True in one lane of a converged warp. Unlike a test of the lane, it tells ptxas that only one thread goes on.
+GQ_FN int gq_elect() {
+  int chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
 struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 
 // TileLang calls these two at the top of a kernel that has a tensor map.
