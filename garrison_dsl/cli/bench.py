@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     from garrison_dsl.bench.report import report
     from garrison_dsl.runtime.timing import copy_bytes_per_us
 
+    # Any CUDA device will do, since a GPU can run an earlier one's code.
     if target.backend == "cpu":
         device, hardware = torch.device("cpu"), f"CPU, {torch.get_num_threads()} threads"
     elif target.backend == "metal" and torch.backends.mps.is_available():
@@ -62,7 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         device = torch.device("cuda", torch.cuda.current_device())
         hardware = f"{torch.cuda.get_device_name(device)}, which copies {copy_bytes_per_us(device) / 1000:.0f} GB/s"
     else:
-        raise error(f"timing {target.name} takes such a GPU, and torch sees none", "leave out --target")
+        fix = "give --target cpu, or install a torch that supports the GPU"
+        raise error(f"timing {target.name} takes such a GPU, and torch sees none", fix)
     jobs = [
         Job(name, _cells(kernel, target, dims, each.cells if each else CELLS), each) for name, kernel, each in chosen
     ]

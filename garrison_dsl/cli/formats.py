@@ -100,6 +100,7 @@ def _storage(format: Format) -> list[str]:
 
 def _bits_per_element(format: Format) -> str:
     shape = _shape(format, _LARGE)
+    check_format_at(format, shape)
     tensors = Storage(format, shape).tensors.values()
     bits = sum(stored.word.bits * math.prod(map(constant, stored.shape)) for stored in tensors)
     return f"{round(bits / math.prod(shape), 3):g}"

@@ -59,6 +59,10 @@ class Format:
         only = Field("", element, tuple(map(Index, indices)), default_word(element), max(rank - 1, 0))
         return Format(str(element), indices, (only,), FieldValue("", element))
 
+    def reads_like(self, other: Format) -> bool:
+        """Whether the same fields mean the same values, however they were written."""
+        return (self.indices, self.members, self.decode) == (other.indices, other.members, other.decode)
+
     @property
     def element(self) -> ElementType | None:
         """The element type, if this is a plain format."""

@@ -1,11 +1,12 @@
-"""Kernels and modules, as the `resolve` pass leaves them."""
+"""Kernels, as the `resolve` pass leaves them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from garrison_dsl.errors import Span
-from garrison_dsl.ir.expr import Expr
+from garrison_dsl.ir.expr import Expr, Size, constant, walk
 from garrison_dsl.ir.formats import Format
 
 PIN_SETTINGS = ("block_m", "block_n", "block_k", "stages", "threads", "split_k")
@@ -58,3 +59,14 @@ class Kernel:
     def tensors(self) -> dict[str, Tensor]:
         defined = (definition.tensor for definition in (*self.lets, self.output))
         return {tensor.name: tensor for tensor in (*self.arguments, *defined)}
+
+
+@lru_cache(maxsize=1024)
+def linear_size(size: Expr) -> tuple[str | None, int, int]:
+    """`a * D + b` as (D, a, b)."""
+    name = next((node.name for node in walk(size) if isinstance(node, Size)), None)
+    if name is None:
+        return None, 0, constant(size)
+    offset = constant(size, {name: 0})
+    factor = constant(size, {name: 1}) - offset
+    return name if factor else None, factor, offset

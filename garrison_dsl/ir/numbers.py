@@ -4,10 +4,26 @@ from __future__ import annotations
 
 import bisect
 import math
+import struct
 from collections.abc import Callable, Iterable, Mapping
 
 from garrison_dsl.ir.expr import INTEGER_OPS, Bitcast, Expr, Int, Op, Real, Round, walk
 from garrison_dsl.ir.types import FLOAT32, ElementType, FloatType, IntType, TableType
+
+
+def to_float32(value: float) -> float:
+    try:
+        return struct.unpack("<f", struct.pack("<f", value))[0]
+    except OverflowError:
+        return math.copysign(math.inf, value)
+
+
+def exponent(value: float) -> int:
+    value = to_float32(value)
+    if not math.isfinite(value):
+        return 128
+    return max(math.frexp(value)[1] - 1, -127) if value else -127
+
 
 _REAL_OPS: dict[str, Callable[..., float]] = {
     "/": lambda a, b: a / b,
@@ -24,7 +40,7 @@ _REAL_OPS: dict[str, Callable[..., float]] = {
     "silu": lambda x: x / (1 + math.exp(-x)),
     "gelu": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "exponent": lambda x: min(max(math.frexp(x)[1] - 1, -127), 128) if x else -127,
+    "exponent": exponent,
 }
 
 

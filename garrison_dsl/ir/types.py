@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -80,6 +80,10 @@ class TableType:
     """Code `i` means `entries[i]`, a finite float32."""
 
     entries: tuple[float, ...]
+    signs: tuple[float, ...] = field(init=False, repr=False)  # compared too, because 0.0 == -0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "signs", tuple(math.copysign(1, entry) for entry in self.entries))
 
     @property
     def bits(self) -> int:
@@ -112,7 +116,7 @@ E2M3 = FloatType(2, 3, 1, "finite")
 E3M2 = FloatType(3, 2, 3, "finite")
 E8M0 = FloatType(8, 0, 127, "fn", signed=False)
 INT8, INT32, INT64 = IntType(8, True), IntType(32, True), IntType(64, True)
-UINT8, UINT16, UINT32 = IntType(8, False), IntType(16, False), IntType(32, False)
+UINT8 = IntType(8, False)
 
 FLOAT_TYPES: dict[str, FloatType] = {
     "float16": FLOAT16,

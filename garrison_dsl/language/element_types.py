@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import cast, get_args
 
 from garrison_dsl.errors import error
+from garrison_dsl.ir import numbers
 from garrison_dsl.ir.expr import Expr, Int
 from garrison_dsl.ir.types import BUILTIN_TYPES, FLOAT32, ElementType, FloatType, IntType, Special, TableType
 from garrison_dsl.language import tree
-from garrison_dsl.language.constants import real_value, to_float32
 from garrison_dsl.language.printing import show_syntax
 from garrison_dsl.language.report import choose_from, counted, each
 
@@ -88,10 +88,11 @@ def _table(call: tree.Call, evaluate: Evaluate) -> TableType:
     def entry(argument: tree.Argument) -> float:
         if argument.keyword:
             raise error("the entries of a table have no names", "write only the number", argument.span)
-        value = real_value(evaluate(argument.value))
-        if value is None or not math.isfinite(to_float32(value)):
+        expr = evaluate(argument.value)
+        value = numbers.to_float32(numbers.evaluate(expr, {})) if numbers.is_constant(expr) else math.nan
+        if not math.isfinite(value):
             raise error("a table's entry must be a constant that is finite in float32", "write a number", argument.span)
-        return to_float32(value)
+        return value
 
     if len(call.arguments) not in _TABLE_LENGTHS:
         message = f"a table has 2, 4, 8, ... or 256 entries, not {len(call.arguments)}"

@@ -65,6 +65,7 @@ class _FormatResolver(Expressions):
 
         members: list[Member] = []
         decode, encode = None, None
+        encodes = [statement for statement in self.syntax.body if isinstance(statement, tree.Encode)]
         for statement in self.syntax.body:
             with self.report.collecting():
                 match statement:
@@ -74,7 +75,7 @@ class _FormatResolver(Expressions):
                         self._let(statement)
                     case tree.Decode():
                         decode = self.value(statement.value)
-                    case tree.Encode():
+                    case tree.Encode() if statement is encodes[0]:
                         encode = self._encode(statement)
         self.report.attempt(self._check_parts)
         self.report.finish()
@@ -82,7 +83,6 @@ class _FormatResolver(Expressions):
 
         name = self.syntax.name
         format = Format(name.text, tuple(index.text for index in indices), tuple(members), decode, encode, name.span)
-        encodes = (statement for statement in self.syntax.body if isinstance(statement, tree.Encode))
         assignments = (line for each in encodes for line in each.body if isinstance(line, tree.Assign))
         check_format(format, {assignment.name.text: assignment.value.span for assignment in assignments})
         return format

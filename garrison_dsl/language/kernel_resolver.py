@@ -16,7 +16,7 @@ from garrison_dsl.language.kernel_checks import check_gemm, check_reads, static_
 from garrison_dsl.language.magnitudes import check_definition_integers
 from garrison_dsl.language.report import BROKEN, Broken, Report, choose_from, counted, each
 from garrison_dsl.language.scope import FileScope, Scope, Unusable
-from garrison_dsl.language.signatures import make_tensor, resolve_parameter, size_names
+from garrison_dsl.language.signatures import check_rank, make_tensor, resolve_parameter, size_names
 
 _OUTPUT = Unusable("the output, which cannot be read", "pass its earlier value as another argument")
 
@@ -173,6 +173,7 @@ class _KernelResolver(Expressions):
         if len(self.lets) == limits.KERNEL_LET_TENSORS:
             message = f"a kernel has at most {limits.KERNEL_LET_TENSORS} let tensors"
             raise error(message, "drop the types of some, so that they only name expressions", let.name.span)
+        check_rank(type)
         indices = [index for index in type.subscripts if isinstance(index, tree.Name)]
         names = tuple(index.text for index in indices)
         if len(set(names)) != len(type.subscripts) or any(name in self.sizes for name in names):

@@ -15,10 +15,9 @@ from garrison_dsl.errors import Diagnostic, Error, Span, error
 from garrison_dsl.language import limits, tree
 from garrison_dsl.language.source import Source
 from garrison_dsl.language.syntax_errors import explain
+from garrison_dsl.language.tally import Tally, too_deep
 
 _NEXT_ITEM = re.compile(r'^[ \t]*(use[ \t]+["\w]|(type|format|kernel)[ \t]+\w+[ \t]*[=(\[])', re.MULTILINE)
-# A sum of products with more operators than this is too deep however they fall, so the rest need not be read.
-_MOST_OPERATORS = (limits.EXPRESSION_DEPTH + 2) ** 2
 
 
 def parse(text: str, file: str = "<string>") -> tree.File:
@@ -65,14 +64,12 @@ class _Parser:
     def run(self, rule: str) -> Any:
         parser = _lark().parse_interactive(self.source.text[self.start :], start=rule)
         tokens: list[Token] = []
-        operators = [0]  # for each open bracket, how many the expression in it has had so far
+        tally = Tally(lambda: self.source.span(self.position, self.position + 1))
         try:
             for token in parser.iter_parse():
                 tokens.append(token)
                 self.position = self.start + (token.start_pos or 0)
-                _count_operators(operators, token)
-                if len(operators) - 1 > limits.EXPRESSION_DEPTH or operators[-1] > _MOST_OPERATORS:
-                    raise _too_deep(self.source.span(self.position, self.position + 1))
+                tally.count(token)
             parsed = parser.feed_eof(tokens[-1] if tokens else None)
         except UnexpectedInput as problem:
             raise Error(explain(problem, tokens, self.source, self.start)) from None
@@ -128,7 +125,7 @@ class _Builder(Transformer_NonRecursive):
             case _:
                 return None
         if self._nest(built, operands) > limits.EXPRESSION_DEPTH:
-            raise _too_deep(span)
+            raise too_deep(span)
         return built
 
     def _statement(self, rule: str, children: list[Any], span: Span, last_line: int) -> tree.Node:
@@ -178,23 +175,7 @@ class _Builder(Transformer_NonRecursive):
         return self._source.span(self._start + place.start_pos, self._start + place.end_pos)
 
 
-def _count_operators(counts: list[int], token: Token) -> None:
-    if token in ("(", "["):
-        counts.append(0)
-    elif token in (")", "]") and len(counts) > 1:
-        counts.pop()
-    elif token in ("+", "-", "*", "/", "//", "%"):
-        counts[-1] += 1
-    elif token in (",", "=", ":", "decode"):
-        counts[-1] = 0
-
-
 def _through(first: Span, last: Span) -> Span:
     if first.line != last.line:
         return first
     return Span(first.file, first.line, first.column, last.column + last.length - first.column, first.line_text)
-
-
-def _too_deep(span: Span) -> Error:
-    message = f"this expression nests more than {limits.EXPRESSION_DEPTH} deep"
-    return error(message, "simplify it, or group a long chain as (a + b) + (c + d)", span)

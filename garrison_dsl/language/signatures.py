@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import Expr, Int, Op, Size, constant, walk
 from garrison_dsl.ir.formats import Format
-from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.language import tree
+from garrison_dsl.ir.kernels import Tensor, linear_size
+from garrison_dsl.language import limits, tree
 from garrison_dsl.language.expressions import Expressions
 from garrison_dsl.language.format_checks import check_format_at
 from garrison_dsl.language.instances import SizeMeanings, format_sizes, instantiate, resolve_type, template_named
@@ -32,8 +32,14 @@ def size_names(parameters: Iterable[tree.Parameter]) -> dict[str, tree.Name]:
 
 
 def resolve_parameter(parameter: tree.Parameter, file: FileScope, sizes: Collection[str], written: bool) -> Tensor:
+    check_rank(parameter.type)
     shape = each(lambda size: _size(size, file), parameter.type.subscripts)
     return make_tensor(parameter.name, parameter.type, shape, file, sizes, written)
+
+
+def check_rank(type: tree.Type) -> None:
+    if len(type.subscripts) > limits.TENSOR_AXES:
+        raise error(f"a tensor has at most {limits.TENSOR_AXES} axes", "merge some of them", type.span)
 
 
 def make_tensor(
@@ -81,8 +87,8 @@ def _size(syntax: tree.Expression, file: FileScope) -> Expr:
             raise error(f"a size cannot be {size.value}", "use a size of 0 or more", syntax.span)
         return size
     if len(scope.local) == 1 and all(map(_is_linear_step, walk(size))):
-        name, slope, offset = _line(size)
-        if slope > 0:
+        name, slope, offset = linear_size(size)
+        if name and slope > 0:
             return slope * Size(name) + offset if offset >= 0 else slope * Size(name) - -offset
     fix = "write it as in 2 * N or E + 1; for K // 2, name the half and write the whole as 2 * H"
     raise error("a size is a * D + b, for one name D and a positive a", fix, syntax.span)
@@ -94,18 +100,11 @@ def _is_linear_step(expr: Expr) -> bool:
     return isinstance(expr, Int | Size)
 
 
-def _line(size: Expr) -> tuple[str, int, int]:
-    """D, a and b of `a * D + b`."""
-    [name] = sizes_in(size)
-    offset = constant(size, {name: 0})
-    return name, constant(size, {name: 1}) - offset, offset
-
-
 def _as_format_sizes(sizes: Collection[str], shape: tuple[Expr, ...], own_sizes: tuple[Size, ...]) -> SizeMeanings:
     """A format knows only its own sizes, so in `gptq(group = D)[N, D]` the kernel's D becomes the format's K."""
     meanings: dict[str, Expr | Unusable] = dict.fromkeys(sizes if own_sizes else (), _FOREIGN_SIZE)
     for own, size in zip(own_sizes, shape[len(shape) - len(own_sizes) :]):
-        if not isinstance(size, Int):
-            name, slope, offset = _line(size)
+        name, slope, offset = linear_size(size)
+        if name:
             meanings[name] = (own - offset) // slope
     return meanings

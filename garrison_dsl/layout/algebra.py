@@ -63,11 +63,6 @@ class Layout:
     def size(self) -> int:
         return math.prod(_flatten(self.shape))
 
-    @property
-    def cosize(self) -> int:
-        """One more than the largest offset."""
-        return 1 + sum((extent - 1) * stride for extent, stride in self.digits)
-
     def __getitem__(self, mode: int) -> Layout:
         return self.modes[mode]
 
@@ -90,10 +85,6 @@ class Layout:
         wrapped = [place % extent for place, extent in zip(places[:-1], extents)] + places[-1:]
         return _nest(self.shape, iter(wrapped))
 
-    def index(self, coordinate: Any) -> Any:
-        """The index of a coordinate."""
-        return Layout.compact(self.shape)(coordinate)
-
     def coalesce(self) -> Layout:
         """The same function of the index, with the fewest digits and no nesting."""
         return _from_digits(self.digits)
@@ -113,28 +104,6 @@ class Layout:
         shapes, strides = (piece.shape for piece in pieces), (piece.stride for piece in pieces)
         return Layout(_nest(other.shape, shapes), _nest(other.shape, strides))
 
-    def complement(self, size: int = 1) -> Layout:
-        """Where to put copies of this layout so that they cover 0..size-1, rounded up to whole copies."""
-        gaps, covered = [], 1
-        for stride, extent in sorted((stride, extent) for extent, stride in self.digits if extent > 1 and stride):
-            if stride % covered:
-                raise ValueError(f"{self} has no complement: its stride {stride} is not a multiple of {covered}")
-            gaps.append((stride // covered, covered))
-            covered = extent * stride
-        return _from_digits([*gaps, (-(-size // covered), covered)])
-
-    def divide(self, tile: Layout | int | tuple[Layout | int, ...]) -> Layout:
-        """Two modes: the place in a tile, and which tile. With one tile per mode, each has one entry per mode."""
-        if isinstance(tile, tuple):
-            parts = [mode.divide(each) for mode, each in zip(self.modes, tile, strict=True)]
-            return Layout.of(Layout.of(*(part[0] for part in parts)), Layout.of(*(part[1] for part in parts)))
-        tile = Layout(tile, 1) if isinstance(tile, int) else tile
-        return self.compose(Layout.of(tile, tile.complement(self.size)))
-
-    def product(self, other: Layout) -> Layout:
-        """Two modes: this layout, and copies of it arranged as `other`."""
-        return Layout.of(self, self.complement(self.size * other.cosize).compose(other))
-
     def inverse(self) -> Layout:
         """From offset back to index."""
         places = _flatten(Layout.compact(self.shape).stride)
@@ -142,13 +111,6 @@ class Layout:
         if _from_digits([(extent, stride) for stride, extent, _ in by_stride]).digits != [(self.size, self.size > 1)]:
             raise ValueError(f"{self} has no inverse: it is not a bijection onto 0..{self.size - 1}")
         return _from_digits([(extent, place) for _, extent, place in by_stride])
-
-    def draw(self) -> str:
-        """The offsets as a grid: the first mode runs down, the others across. A single mode is one row."""
-        rows = self[0].size if len(self.modes) > 1 else 1
-        width = len(str(self.cosize - 1))
-        lines = (" ".join(f"{self(index):{width}}" for index in range(row, self.size, rows)) for row in range(rows))
-        return "\n".join(lines)
 
     def __str__(self) -> str:
         return f"{_show(self.shape)}:{_show(self.stride)}"

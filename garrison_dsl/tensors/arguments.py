@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Integral, Real
 
 import torch
 
 from garrison_dsl.errors import Diagnostic, Error, error
-from garrison_dsl.ir.expr import Expr, Size, constant, walk
-from garrison_dsl.ir.kernels import Kernel, Tensor
+from garrison_dsl.ir.expr import Expr
+from garrison_dsl.ir.kernels import Kernel, Tensor, linear_size
 from garrison_dsl.ir.text import brackets, show, show_tensor
 from garrison_dsl.ir.types import IntType, default_word
 from garrison_dsl.language import check_kernel_at
@@ -56,7 +55,7 @@ def bind_some(kernel: Kernel, given: Mapping[str, object]) -> Bound:
         raise error(f"'{kernel.name}' has no argument '{name}'", f"use some of: {choices}")
     bound = _bind(kernel, arguments, given, {}, {})
     axes = ((each, axis, size) for each in arguments for axis, size in enumerate(each.shape))
-    exact = {_linear(size)[0] for argument, axis, size in axes if _packed_bits(argument, axis) == 8}
+    exact = {linear_size(size)[0] for argument, axis, size in axes if _packed_bits(argument, axis) == 8}
     return Bound({name: size for name, size in bound.sizes.items() if name in exact}, bound.values, bound.device)
 
 
@@ -126,7 +125,7 @@ def _checked(argument: Tensor, value: object) -> Value:
     if element is None:
         if not isinstance(value, QuantizedTensor):
             raise mismatch("give a quantized tensor, from the format's quantize or bind")
-        if value.format._ir is not argument.format and value.format._ir != argument.format:
+        if not argument.format.reads_like(value.format._ir):
             raise mismatch("quantize or bind it with the kernel's format, or change the kernel to take this one")
         if "" not in value.fields:  # a prepared argument's stand-in has no fields to check
             bind_fields(argument.format, value.fields, value.shape, argument.name)  # they may have been replaced
@@ -159,7 +158,7 @@ def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping
     # A packed axis only limits its size from above, so exact axes go first, then the tightest packed ones.
     guesses = []
     for argument, axis, length, bits in axes:
-        name, factor, offset = _linear(argument.shape[axis])
+        name, factor, offset = linear_size(argument.shape[axis])
         if name is not None:
             solution = max((length * 8 // bits - offset) // factor, 0)
             guesses.append((solution if bits < 8 else -1, name, solution, f"'{argument.name}'"))
@@ -171,11 +170,12 @@ def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping
         wanted = -(-_extent(size, sizes) * bits // 8)
         if wanted == length:
             continue
-        name, unit = _linear(size)[0], " bytes" if bits < 8 else ""
+        name, unit = linear_size(size)[0], " bytes" if bits < 8 else ""
         found = f"axis {axis} of '{argument.name}' has size {length}{unit}"
+        uses = sum(name == linear_size(each)[0] for each in argument.shape)
         if name is None:
             message = f"{found}, but it must have {wanted}{unit}"
-        elif origins[name] == f"'{argument.name}'" and sum(name == _linear(each)[0] for each in argument.shape) == 1:
+        elif origins[name] == f"'{argument.name}'" and uses == 1:
             message = f"{found}, which {show(size)} is for no value of {name}"
         else:
             message = f"{found}, but it must have {wanted}{unit}, as {name} = {sizes[name]} from {origins[name]}"
@@ -190,16 +190,5 @@ def _packed_bits(argument: Tensor, axis: int) -> int:
 
 
 def _extent(size: Expr, sizes: Mapping[str, int]) -> int:
-    name, factor, offset = _linear(size)
+    name, factor, offset = linear_size(size)
     return offset if name is None else factor * sizes[name] + offset
-
-
-@lru_cache(maxsize=1024)
-def _linear(size: Expr) -> tuple[str | None, int, int]:
-    """`a * D + b` as (D, a, b)."""
-    name = next((node.name for node in walk(size) if isinstance(node, Size)), None)
-    if name is None:
-        return None, 0, constant(size)
-    offset = constant(size, {name: 0})
-    factor = constant(size, {name: 1}) - offset
-    return name if factor else None, factor, offset

@@ -66,7 +66,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu,
     "clamp": lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
     "cdiv": lambda a, b: -(-a // b),
-    "extract": lambda x, first, count: x >> first & (torch.ones_like(count) << count) - 1,
+    "extract": lambda x, first, count: x >> first.clamp(0, 63) & (torch.ones_like(count) << count) - 1,
 }
 
 
@@ -101,7 +101,8 @@ class PlainArithmetic:
             case Bitcast(element):
                 return values_of(low_bits(operands[0], element.bits), element, self.real)
             case Op("exponent"):
-                return binary_exponent(operands[0]).clamp(-127, 128)
+                size = operands[0].float() if node.children[0].integer else operands[0]
+                return binary_exponent(size).clamp(-127, 128)
             case Op("where"):
                 then, otherwise = self._alike(operands[1:], node.integer)
                 return torch.where(operands[0] != 0, then, otherwise)

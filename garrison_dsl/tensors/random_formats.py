@@ -11,6 +11,8 @@ from torch import Tensor
 from garrison_dsl.ir import formats
 from garrison_dsl.ir.expr import Bitcast, Expr, FieldValue, Index, Op, Size, walk
 from garrison_dsl.ir.types import FloatType
+from garrison_dsl.language.format_checks import format_expressions
+from garrison_dsl.language.sizes import sizes_in
 from garrison_dsl.tensors.binding import checked_shape
 from garrison_dsl.tensors.chunks import chunk_shape, chunks, coordinates, working_device
 from garrison_dsl.tensors.codes import code_dtype, round_to_codes, values_of
@@ -42,7 +44,10 @@ def random_quantized(
 
 def _distance_from_one(format: formats.Format, shape: Sequence[int], exponent: int) -> float:
     """In binades, how far the typical value of a small tensor is from 1 when its scales are near 2^exponent."""
-    small = [min(size, _PROBE_SIZE) for size in shape[len(shape) - len(format.indices) :]]
+    own = shape[len(shape) - len(format.indices) :]
+    # The format may have no meaning at another value of a size that it uses.
+    used = sizes_in(*format_expressions(format))
+    small = [size if name.name in used else min(size, _PROBE_SIZE) for name, size in zip(format.sizes, own)]
     drawer = _CodeDrawer(Slots(format, small, torch.device("cpu")), exponent, torch.Generator().manual_seed(0))
     drawer.fill()
     values = drawer.slots.decoded(torch.float32).abs()

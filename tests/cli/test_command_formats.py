@@ -63,3 +63,8 @@ def test_a_format_from_a_spec_with_padding(tmp_path):
 )
 def test_wrong_names(name, message):
     assert message in refusal("formats", name)
+
+
+def test_a_format_that_has_no_meaning_at_a_large_size(tmp_path):
+    (spec := tmp_path / "f.gq").write_text("format f[n, k] { q: int8[n, k]; s: int8[k // (1024 // K)]; decode q }")
+    assert "the divisor of '//' is 0" in refusal("formats", "f", "--spec", str(spec))

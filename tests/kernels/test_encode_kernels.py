@@ -40,3 +40,12 @@ def test_same_bytes(place, name):
         got = format.quantize(values.cuda()) if place == "gpu" else quantize_on(machine, format, values)
         for field, expected in encode(format._ir, values).items():
             assert raw_bytes(got.fields[field].cpu()) == raw_bytes(expected), (field, shape)
+
+
+@pytest.mark.parametrize(("place", "name"), cases(["mxfp4", "mxint8", "mx_swizzled(float8_e4m3fn)"], ["mxfp4"]))
+def test_a_nan_spoils_its_own_block_of_mx_and_no_other(place, name):
+    values = torch.ones(2, 64, device=device_of(place))
+    values[1, 37] = torch.nan
+    machine = machine_for(values.device, TARGETS[place] if place[:2] == "sm" else None)
+    back = quantize_on(machine, gq.loads(USES).format(name), values).dequantize()
+    assert back[1, 32:].isnan().all() and back.nansum() == 96

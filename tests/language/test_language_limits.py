@@ -58,6 +58,7 @@ LIMITS = {
     "subscripts": (lambda count: with_body(f"a: int8[{', '.join('0' * count)}]; decode q"), 8, "8 subscripts"),
     "arguments": (with_arguments, 32, "32 arguments"),
     "let tensors": (with_let_tensors, 32, "32 let tensors"),
+    "axes": (lambda count: f"kernel f(x: int8[{'1, ' * (count - 1)}N]) -> y: int8[N] {{ y[n] = 1 }}", 16, "16 axes"),
     "sums": (with_sums, 4, "4 sums"),
     "bytes": (lambda count: with_body("decode q").ljust(count * 1024), 256, "256 KiB"),
 }
@@ -75,6 +76,16 @@ def test_a_limit(name):
 def test_an_endless_chain_is_refused_before_its_end_is_read():
     with pytest.raises(Error, match="64 deep"):
         loads_module(with_body(f"decode q{'+q' * 100_000} ?"))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [(f"type t = table({'1,' * 100_000}", "10,000 nodes"), (f"format f[n] {{ {'a: int8;' * 20_000}", "32 fields")],
+    ids=["table", "fields"],
+)
+def test_so_is_an_endless_list(text, words):
+    with pytest.raises(Error, match=words):
+        loads_module(f"{text} ?")
 
 
 def test_a_literal_too_long_for_python_to_convert():

@@ -32,9 +32,7 @@ def test_an_offset_is_the_dot_product_of_coordinate_and_stride():
         x, (y, z) = layout.stride
         for index in range(layout.size):
             a, (b, c) = coordinate = layout.coordinate(index)
-            assert layout(index) == layout(coordinate) == layout(a, layout[1].index((b, c))) == a * x + b * y + c * z
-            assert layout.index(coordinate) == index
-        assert layout.cosize == max(offsets(layout)) + 1
+            assert layout(index) == layout(coordinate) == layout(a, b + layout[1][0].size * c) == a * x + b * y + c * z
 
 
 def test_expressions_agree_with_integers():
@@ -71,31 +69,9 @@ def test_an_inverse_undoes_its_layout():
         assert offsets(layout.inverse().compose(layout)) == offsets(layout.compose(layout.inverse())) == identity
 
 
-def test_a_layout_and_its_complement_cover_everything_once():
-    for whole in map(bijection, draws()):
-        assert sorted(offsets(Layout.of(whole[0], whole[0].complement(whole.size)))) == list(range(whole.size))
-
-
-def test_dividing_numbers_the_tiles():
-    for layout in map(bijection, draws()):
-        tile = layout[0].size
-        divided = layout.divide(tile)
-        assert divided[0].size == tile and offsets(divided) == offsets(layout)
-    tiles = Layout.ordered((6, 10), (1, 0)).divide((3, 5))
-    assert tiles((2, 4), (1, 1)) == 5 * 10 + 9
-
-
-def test_a_product_of_bijections_is_a_bijection_that_repeats_the_first():
-    for rng in draws():
-        tile, grid = bijection(rng, 3), bijection(rng, 2)
-        product = tile.product(grid)
-        assert offsets(product) == [inner + tile.size * outer for outer in offsets(grid) for inner in offsets(tile)]
-
-
 def test_text_forms():
     layout = Layout((2, (2, 3)), (2, (1, 4)))
     assert str(layout) == "(2,(2,3)):(2,(1,4))"
-    assert layout.draw() == " 0  1  4  5  8  9\n 2  3  6  7 10 11"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +81,6 @@ def test_text_forms():
         lambda: Layout(0, 1),
         lambda: Layout.ordered((2, 3), (0,)),
         lambda: Layout((2, 2), (1, 4)).inverse(),
-        lambda: Layout((2, 2), (1, 3)).complement(12),
         lambda: Layout((2, 2), (1, 2))(0, 0, 0),
     ],
 )

@@ -28,3 +28,9 @@ def test_quantize_gives_the_same_bytes(name):
     weight[5] = weight[5].abs()
     expected = torch.from_numpy(gguf.quants.quantize(weight.numpy(), gguf_type(name)))
     assert torch.equal(format_of(name).quantize(weight).fields["blocks"].flatten(1), expected)
+
+
+def test_a_tie_in_q8_0_goes_away_from_zero():
+    weight = torch.tensor([[127, 0.5, 2.5, -2.5, *[0] * 28]])
+    assert format_of("q8_0").quantize(weight).dequantize()[0, :4].tolist() == [127, 1, 3, -3]
+    assert gguf.quants.quantize(weight.numpy(), gguf_type("q8_0"))[0, 2:6].tolist() == [127, 1, 3, 253]

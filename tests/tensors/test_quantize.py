@@ -62,7 +62,7 @@ def test_known_mx_values():
     weight[0, :6] = torch.tensor([28.0, -1.0, 3.0, 10.0, -0.0, 14.0])
     weight[2, 0] = math.nan
     tensor = format_of("mxfp4").quantize(weight)
-    assert raw_bytes(tensor.fields["s"]) == [129, 0, 253]
+    assert raw_bytes(tensor.fields["s"]) == [129, 0, 255]
     assert raw_bytes(tensor.fields["q"][0, :3]) == [0x87, 0x42, 0x68]
     assert tensor.dequantize()[0, :6].tolist() == [24, 0, 4, 8, 0, 16]
 
@@ -132,3 +132,13 @@ def test_wide_codes_in_narrow_words_and_narrow_codes_in_wide_words():
 def test_what_cannot_be_quantized(name, value, message):
     with pytest.raises(Error, match=message):
         format_of(name).quantize(value)
+
+
+def test_a_table_keeps_the_sign_of_its_zero_and_the_rounding_of_its_entries():
+    def entries(table):
+        format = format_of("f", f"type t = table({table})\nformat f[n] {{ q: t[n]; decode q }}")
+        return format.bind({"q": torch.tensor([0b10], dtype=torch.uint8)}, (2,)).dequantize()
+
+    assert entries("0.0, 1").signbit().tolist() == [False, False]
+    assert entries("-0.0, 1").signbit().tolist() == [True, False]
+    assert entries("float16(0.1), 1")[0] == 0.0999755859375

@@ -48,3 +48,7 @@ def test_the_seed_decides_the_draw():
 def test_a_missing_size_is_named():
     with pytest.raises(Error, match="size T"):
         random_inputs(kernel_of(ROUTED), {name: size for name, size in SIZES.items() if name != "T"})
+
+
+def test_a_format_that_needs_a_large_size():
+    assert random_quantized(format_of("gptq(group = K // 128)")._ir, (4, 1024)).dequantize().isfinite().all()
