@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from garrison_dsl.checkpoints.layers import Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
 from garrison_dsl.tensors import QuantizedTensor
+
+_EXPERTS = ".experts."
 
 
 def gptq(config: Settings) -> Scheme:
@@ -20,22 +24,26 @@ def gptq(config: Settings) -> Scheme:
         if config.get(key):
             raise config.refuse(key, "null")
     add = int(version == "gptq")
+    carries: dict[str, bool] = {}
 
     def read(layer: Layer) -> QuantizedTensor:
         own = _gptq_overrides(config, layer.name)
         bits = own.choice("bits", (2, 3, 4, 8))
+        stack = _stack_of(layer) if layer.name not in carries else []
+        any_carry = any(_zero_points_carry(layer.remaining.get(f"{name}.qzeros"), bits) for name in stack if add)
+        carries.update(dict.fromkeys(stack, any_carry))
         qweight, qzeros = layer.take(".qweight", 2), layer.take(".qzeros", 2)
         fields = {"qweight": qweight, "qzeros": qzeros, "scales": exactly(layer.take(".scales", 2), torch.float16)}
         groups = layer.take(".g_idx", 1) if own.get("desc_act") or layer.has(".g_idx") else None
         columns = qweight.shape[0] * 32 // bits if groups is None else len(groups)
         shape, group = (qweight.shape[1], columns), own.group("group_size", columns)
         shuffled = shuffled_groups(groups, group)
-        if add and _zero_points_carry(qzeros, bits):
-            g_idx = _in_order(columns, group) if shuffled is None else shuffled
+        g_idx = _in_order(columns, group) if shuffled is None else shuffled
+        if carries[layer.name]:
             return bind(f"affine.gptq_carry({bits}, {group})", shape, g_idx=g_idx, **fields)
-        if shuffled is None:
+        if shuffled is None and not (own.get("desc_act") and _EXPERTS in layer.name):
             return bind(f"affine.gptq({bits}, {group}, add = {add})", shape, **fields)
-        return bind(f"affine.gptq_act({bits}, {group}, add = {add})", shape, g_idx=shuffled, **fields)
+        return bind(f"affine.gptq_act({bits}, {group}, add = {add})", shape, g_idx=g_idx, **fields)
 
     return Scheme((".qweight", ".qzeros"), read)
 
@@ -101,9 +109,16 @@ def _gptq_overrides(config: Settings, layer: str) -> Settings:
     return config
 
 
-def _zero_points_carry(qzeros: Tensor, bits: int) -> bool:
+def _stack_of(layer: Layer) -> list[str]:
+    """The layer, and the same projection of every other expert. They will be stacked, so they need one format."""
+    head, _, rest = layer.name.partition(_EXPERTS)
+    names = (f"{head}{_EXPERTS}{number}.{rest.partition('.')[2]}" for number in itertools.count())
+    return [layer.name, *itertools.takewhile(lambda name: f"{name}.qzeros" in layer.remaining, names)]
+
+
+def _zero_points_carry(qzeros: Tensor | None, bits: int) -> bool:
     """Version 1 subtracts from whole words, so a zero point of 0 is stored as all ones and borrows from the next."""
-    if 32 % bits or qzeros.dtype != torch.int32:
+    if qzeros is None or 32 % bits or qzeros.dtype != torch.int32:
         return False
     ones = 2**bits - 1
     return any(((qzeros >> shift) & ones == ones).any() for shift in range(0, 32, bits))

@@ -53,7 +53,9 @@ def _library_classes(value: object) -> list[str]:
 
 
 def _linear(layer: torch.nn.Module) -> QuantLinear:
-    weight = layer.get_parameter("weight")
+    weight, forward = layer.get_parameter("weight"), type(layer).forward
+    if forward is not torch.nn.Linear.forward and forward.__module__.partition(".")[0] not in _LIBRARIES:
+        raise error(f"{type(layer).__name__} has a forward of its own", "convert its .weight, and make a layer of that")
     if "Linear4bit" in _library_classes(layer):
         # Sharding can strip the parameter of its state, so the layer keeps it too.
         tensor = bnb.from_parameter(weight, getattr(weight, "quant_state", None) or layer.quant_state)

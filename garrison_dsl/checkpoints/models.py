@@ -20,6 +20,7 @@ from garrison_dsl.nn import QuantLinear
 from garrison_dsl.tensors import QuantizedTensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_BELONGS = "that config.json belongs to these weights; those that transformers splits or transposes are not supported"
 _LISTED_NAMES = 3
 
 # For quantized activations and caches, which stay in floats here; and a table that the model computes.
@@ -50,6 +51,9 @@ def load_model(
     weights = _renamed(model, weights)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     for target, source in ties.items():
+        if target in weights:  # a file may keep either name of a tied pair
+            weights.setdefault(source, weights[target])
+    for target, source in ties.items():
         if source in weights:
             weights.setdefault(target, weights[source])
     _replace_layers(model, weights, model.config.dtype)
@@ -61,7 +65,7 @@ def load_model(
     if model.can_generate() and (folder / "generation_config.json").is_file():
         try:
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        except (OSError, ValueError) as problem:
+        except (OSError, TypeError, ValueError) as problem:
             raise error(f"cannot use the generation config: {problem}", "correct or remove the file") from None
     return model.to(device).eval()
 
@@ -118,8 +122,8 @@ def _replace_layers(model: torch.nn.Module, weights: Weights, dtype: torch.dtype
 
 def _take_linear(name: str, module: torch.nn.Module, weights: Weights, dtype: torch.dtype) -> QuantLinear | None:
     weight, kind = weights.get(f"{name}.weight"), type(module).__name__
-    # Routers derive from Linear too, but return more than a product.
-    is_linear = isinstance(module, torch.nn.Linear) and kind.endswith("Linear")
+    # A subclass with its own forward, such as a router, may compute something else. Falcon's does not.
+    is_linear = type(module).forward is torch.nn.Linear.forward or kind == "FalconLinear"
     if not isinstance(weight, QuantizedTensor) or not (is_linear or kind == "Conv1D"):
         return None
     shape = module.get_parameter("weight").shape
@@ -155,7 +159,7 @@ def _fill_floats(model: Any, weights: Weights, dtype: torch.dtype) -> None:
     empty = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if tensor.is_meta}
     if missing := [name for name in empty if name not in weights]:
         message = f"the checkpoint lacks {_listing(missing)}, which {type(model).__name__} needs"
-        raise error(message, "check that the download is whole, and that config.json belongs to these weights")
+        raise error(message, f"check that the download is whole, and {_BELONGS}")
     kept_wide = model._get_dtype_plan(dtype)
     sources = {name: weights.pop(name) for name in empty}
     made: dict[int, Tensor] = {}  # tied names have one source, and so get one parameter
@@ -173,7 +177,7 @@ def _fill_floats(model: Any, weights: Weights, dtype: torch.dtype) -> None:
 def _check_shape(what: str, tensor: Tensor | QuantizedTensor, wanted: torch.Size) -> None:
     if tuple(tensor.shape) != tuple(wanted):
         message = f"the config gives {what} the shape {list(wanted)}, but the checkpoint has {list(tensor.shape)}"
-        raise error(message, "check that config.json belongs to these weights")
+        raise error(message, f"check {_BELONGS}")
 
 
 def _set(model: torch.nn.Module, name: str, value: Tensor) -> None:

@@ -55,6 +55,8 @@ def _read_folder(folder: Path) -> Weights:
         # Older models saved their causal masks as bytes, under the name "bias".
         if isinstance(tensor, Tensor) and holds_codes(tensor) and not name.endswith(".bias"):
             message = f"'{name}' is {describe(tensor)}, and the config in '{folder}' does not say how to read it"
+            if scheme:
+                raise error(message, "use a checkpoint that stores each layer's weight and scales under its own name")
             raise error(message, "check that config.json has the quantization_config of these weights")
     return weights
 

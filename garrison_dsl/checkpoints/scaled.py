@@ -15,7 +15,8 @@ _MODELOPT = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 def fp8(config: Settings) -> Scheme:
     config.choice("expert_dtype", ("fp8",), "fp8")
-    stated = config.sizes("weight_block_size") if config.get("weight_block_size") else None
+    implied = (1, 32) if config.get("quant_method") == "mxfp8" else None
+    stated = config.sizes("weight_block_size") if config.get("weight_block_size") else implied
 
     def read(layer: Layer) -> QuantizedTensor:
         # Both multiply, whatever "inv" suggests.

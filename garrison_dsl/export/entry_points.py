@@ -157,6 +157,10 @@ class _Writer:
         for number, each in enumerate(arguments):
             if each.shape is None:
                 yield _must(f'call.wrong_number({number}, "{each.key}", {int(each.dtype == "int64")})')
+                if isinstance(each.word, IntType) and each.word.bits < 64:
+                    low, high, value = each.word.lowest, each.word.largest, f"call.integer({number})"
+                    refusal = f'return -call.refuse("{each.key} must be from {low} to {high}");'
+                    yield f"if ({value} < {low}LL || {value} > {high}LL) {refusal}"
             else:
                 shape, code = ", ".join(map(self._c, each.shape)), _type_code(each.word)
                 yield _must(f'call.wrong_tensor({number}, "{each.key}", {code}, {each.word.bits}, {{{shape}}})')

@@ -60,6 +60,7 @@ def _header(interface: Interface) -> str:
     lines = [
         f"// The kernel '{request.kernel.name}' for {request.target.name}, in tvm-ffi's calling convention.",
         "// Each function returns 0, or -1 after raising a tvm-ffi error. Tensors are dense and 16-byte aligned.",
+        "// Every export has these symbols, so link only one. Load others with tvm::ffi::Module::LoadFromFile.",
         *("#pragma once", "#include <tvm/ffi/c_api.h>", "", "#ifdef __cplusplus", 'extern "C" {', "#endif"),
     ]
     for name, usage in usages(interface).items():

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import constant
@@ -73,6 +74,8 @@ class QuantizedLayer(torch.nn.Module):
             raise error(f"the bias cannot be {describe(bias)}", "convert the layer to bfloat16, float16 or float32")
         if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch.jit.is_tracing():
             return operators.product(x, self._handle, ids, bias, self.out_features)
+        if any(forward_ad.unpack_dual(each).tangent is not None for each in (x, bias) if each is not None):
+            raise error("a quantized layer has no forward-mode derivative", "use backward")
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return operators.EagerProduct.apply(x, self._handle, ids, bias, self.out_features)
         return self._weight.product(x, ids, bias)
@@ -123,6 +126,9 @@ class QuantizedLayer(torch.nn.Module):
         new = old.format.bind(kept | given, old.shape, name=name)
         if assign:
             self._hold(new, home)
+        elif old.device.type == "meta" != home.type:
+            fix = "give assign=True, or call to_empty first"
+            raise error(f"'{name}' is on the meta device, so nothing can be copied into it", fix)
         else:
             copies = {field: tensor.to(old.device, copy=True) for field, tensor in new.fields.items()}
             self._hold(replace(new, fields=copies), self._weight.device)

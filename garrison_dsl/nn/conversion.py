@@ -30,11 +30,14 @@ def quantize_(
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         fix = "give the module that holds the layers; for one layer, use QuantLinear.from_float"
         raise error(f"cannot replace the layers of {describe(model)}", fix)
+    if filter is not None and not callable(filter):
+        raise error(f"the filter cannot be {describe(filter)}", "give a function of a layer and its name")
     format = format_from(format)
     for names in tqdm(_chosen(model, format, filter), "quantizing", leave=False, unit="layer", disable=None):
         layer = QuantLinear.from_float(_linear_at(model, names[0]), format, activations=activations)
         for name in names:
             model.set_submodule(name, layer)
+    _unfuse_encoders(model)
 
 
 def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
@@ -59,6 +62,15 @@ def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> li
     if not names:
         raise error("there is no torch.nn.Linear to quantize", "check the filter, and that the model is not quantized")
     return list(names.values())
+
+
+def _unfuse_encoders(model: torch.nn.Module) -> None:
+    """At inference, torch's own encoder would hand each `.weight` to a fused operator instead of calling the layer."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def _linear_at(model: torch.nn.Module, name: str) -> torch.nn.Linear:

@@ -145,7 +145,7 @@ def _build(programs: Iterable[tuple[Target, Program]]) -> None:
     """What this leaves out is built by its first call."""
     missing: dict[Target, list[Program]] = defaultdict(list)
     for target, program in dict.fromkeys(programs):
-        if not build.was_lowered(program, target):
+        if not build.is_built(program, target):
             missing[target].append(program)
     for target, own in missing.items():
         if len(own) >= _WORTH_WORKERS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -174,7 +175,9 @@ def _kind(value: Any) -> Any:
         return value.shape, value.dtype, value.device
     if isinstance(value, QuantizedTensor):
         return value.shape, value.format._ir, value.device
-    return (int, value) if isinstance(value, int) else type(value)
+    if isinstance(value, Integral):  # only its range is checked
+        return int, value < 0, max(int(value), ~int(value)).bit_length()
+    return type(value)
 
 
 def _stand_in(value: Any) -> Any:

@@ -52,7 +52,8 @@ def machine_for(device: torch.device, wanted: Target | None = None) -> Machine:
     if wanted is None or wanted.name == own.name:
         return Machine(device, own)
     if not 0 < wanted.capability < own.capability or wanted.arch.endswith("a"):
-        raise error(f"{device} cannot run {wanted.name}'s code", "move the tensors to the CPU, where it is emulated")
+        fix = f"use its own target, {own.name}, or emulate {wanted.name} on the CPU"
+        raise error(f"{device} cannot run {wanted.name}'s code", fix)
     return Machine(device, replace(wanted, assembled_for=own.arch.removesuffix("a"), processors=own.processors))
 
 

@@ -21,13 +21,10 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int = ROUNDS) -> list[float]:
     """A median for each contender. They take turns, so that a drifting clock or temperature favours none."""
-    timers = [_graph_timer(calls) if device.type == "cuda" else _clock_timer(calls, device) for calls in contenders]
-    samples: list[list[float]] = [[] for _ in timers]
-    for _ in range(rounds):
-        for timer, own in zip(timers, samples):
-            timer()
-            own += [timer() for _ in range(REPLAYS)]
-    return [statistics.median(own) for own in samples]
+    if device.type != "cuda":
+        return _medians([_clock_timer(calls, device) for calls in contenders], rounds)
+    with torch.cuda.device(device):  # events and graphs belong to the current one
+        return _medians([_graph_timer(calls) for calls in contenders], rounds)
 
 
 def host_microseconds(calls: Calls) -> float:
@@ -45,6 +42,15 @@ def copy_bytes_per_us(device: torch.device) -> float:
     return 2 * source.nbytes / microseconds([[source.view(torch.float32).neg]], device)[0]
 
 
+def _medians(timers: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    samples: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for timer, own in zip(timers, samples):
+            timer()
+            own += [timer() for _ in range(REPLAYS)]
+    return [statistics.median(own) for own in samples]
+
+
 def _graph_timer(calls: Calls) -> Callable[[], float]:
     def timed(work: Callable[[], object]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -59,7 +65,7 @@ def _graph_timer(calls: Calls) -> Callable[[], float]:
     laps = min(max(round(_GRAPH_US / timed(calls[0]) / len(calls)), 1), 8)
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="thread_local")  # other threads may go on
         for call in [*calls] * laps:
             call()
         graph.capture_end()

@@ -44,18 +44,17 @@ def source_of(program: Program, target: Target) -> DeviceSource:
     return DeviceSource(text, stored["entry"], tuple(stored["arguments"]), stored["shared_bytes"])
 
 
-def was_lowered(program: Program, target: Target) -> bool:
-    return lookup(_source_key(program, target), ".json") is not None
+def is_built(program: Program, target: Target) -> bool:
+    """Whether loading it would compile nothing. Each step's key holds the result of the one before."""
+    if not lookup(_source_key(program, target), ".json"):
+        return False
+    if target.backend == "cuda" and not lookup(_assembly_key(*_assembly(program, target, "cubin")), ".cubin"):
+        return False
+    return target.backend == "metal" or bool(lookup(_library_key(target, *host_source(program, target)), ".so"))
 
 
 def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
-    nvcc, text = cuda_tool("nvcc"), source_of(program, target).text
-    flags = [
-        f"-{output}",
-        "-std=c++17",
-        f"-gencode=arch=compute_{target.arch[3:]},code={target.assembled_for or target.arch}",
-    ]
-    flags.append(f"-fmad={str(program.fuses_multiply_add).lower()}")
+    nvcc, (text, flags) = cuda_tool("nvcc"), _assembly(program, target, output)
 
     def write(path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +63,7 @@ def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] =
                 [nvcc, *flags, "-ccbin", host_compiler(), f"-I{INCLUDE_DIR}", f"{folder}/kernel.cu", "-o", str(path)]
             )
 
-    return cached([text, *flags, identity(nvcc), headers_digest()], f".{output}", write)
+    return cached(_assembly_key(text, flags), f".{output}", write)
 
 
 def disassemble(program: Program, target: Target) -> str:
@@ -76,13 +75,11 @@ def library(program: Program, target: Target) -> Path:
         message = "a Metal kernel has no library of its own: torch compiles its source on first use"
         raise error(message, "get the source with `garrison lower --target metal --emit source`")
     compiler, (text, flags) = host_compiler(), host_source(program, target)
-    key = [identity(compiler), headers_digest(), platform.machine(), _version("apache-tvm-ffi")]
-    key += [native_features(compiler)] if target.backend == "cpu" else []
 
     def write(path: Path) -> None:
         run_tool([compiler, *flags, *includes(), "-xc++", "-", "-o", str(path), "-ldl"], text)
 
-    return cached([text, *flags, *key], ".so", write)
+    return cached(_library_key(target, text, flags), ".so", write)
 
 
 def host_source(program: Program, target: Target) -> tuple[str, list[str]]:
@@ -106,6 +103,23 @@ def _import_tilelang() -> None:
     except OSError as cause:
         fix = "if that is its cache, set TILELANG_CACHE_DIR to a writable folder; otherwise install it again"
         raise error(f"TileLang cannot be loaded: {cause}", fix) from None
+
+
+def _assembly(program: Program, target: Target, output: str) -> tuple[str, list[str]]:
+    """A program's CUDA, and nvcc's flags for it."""
+    code = f"-gencode=arch=compute_{target.arch[3:]},code={target.assembled_for or target.arch}"
+    flags = [f"-{output}", "-std=c++17", code, f"-fmad={str(program.fuses_multiply_add).lower()}"]
+    return source_of(program, target).text, flags
+
+
+def _assembly_key(text: str, flags: list[str]) -> list[str]:
+    return [text, *flags, identity(cuda_tool("nvcc")), headers_digest()]
+
+
+def _library_key(target: Target, text: str, flags: list[str]) -> list[str]:
+    compiler = host_compiler()
+    key = [text, *flags, identity(compiler), headers_digest(), platform.machine(), _version("apache-tvm-ffi")]
+    return [*key, native_features(compiler)] if target.backend == "cpu" else key
 
 
 def _source_key(program: Program, target: Target) -> list[str]:

@@ -28,13 +28,14 @@ def worker_count() -> int:
 
 def build_all(programs: Iterable[Program], target: Target) -> None:
     """Fills the cache."""
-    missing = [program for program in dict.fromkeys(programs) if not build.was_lowered(program, target)]
+    missing = [program for program in dict.fromkeys(programs) if not build.is_built(program, target)]
     workers = min(len(missing), worker_count())
     with tqdm(desc="compiling", total=len(missing), leave=False, unit="kernel", disable=None) as progress:
 
         def supervise(share: list[Program]) -> None:
             environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-            command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+            # -P keeps the user's folder off the path, where a file of theirs could shadow a module.
+            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
             with (
                 suppress(OSError),
                 subprocess.Popen(

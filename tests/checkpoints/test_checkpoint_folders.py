@@ -255,3 +255,9 @@ def test_pickles_are_refused(tmp_path):
     assert "pickled" in refusal(tmp_path)
     assert "neither a folder nor a .gguf file" in refusal(tmp_path / "pytorch_model.bin")
     assert "no folder or file" in refusal(tmp_path / "someone" / "model")
+
+
+def test_mxfp8_implies_its_block(tmp_path):
+    codes, scales = torch.ones(64, 256).to(torch.float8_e4m3fn), torch.randint(120, 130, (64, 8), dtype=torch.uint8)
+    values = values_of(tmp_path, {"weight": codes, "weight_scale_inv": scales}, {"quant_method": "mxfp8"})
+    assert torch.equal(values, (scales - 127.0).exp2().repeat_interleave(32, 1))

@@ -12,6 +12,7 @@ from support.command import ROOT
 
 import garrison_dsl as gq
 from garrison_dsl import checkpoints
+from garrison_dsl.checkpoints import models
 from garrison_dsl.nn import QuantExperts, QuantLinear
 
 transformers = pytest.importorskip("transformers")
@@ -129,6 +130,39 @@ def test_experts_that_are_stored_one_by_one(tmp_path):
     model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
     assert count(model, QuantExperts) == 3
     assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+def test_one_expert_with_a_zero_point_of_0_and_one_with_shuffled_groups(tmp_path):
+    dense, config = saved(tmp_path, transformers.MixtralConfig(**SIZES, num_local_experts=3))
+    tensors = as_gptq(dense, lambda name: "layers.0.block_sparse_moe.experts" in name)
+    experts = "model.layers.0.block_sparse_moe.experts"
+    tensors[f"{experts}.1.w1.qzeros"][0, 0] |= 15
+    tensors[f"{experts}.2.w2.g_idx"] = tensors[f"{experts}.2.w2.g_idx"].flip(0)
+    for layer in (f"{experts}.1.w1", f"{experts}.2.w2"):
+        fields = {name: tensors[f"{layer}.{name}"] for name in ("qweight", "qzeros", "scales", "g_idx")}
+        w = gq.loads("").format("std.affine.gptq_carry(4, 32)").bind(fields, (64, 64))
+        dense[f"{layer}.weight"] = w.dequantize()
+    act_order = {"quantization_config": GPTQ["quantization_config"] | {"desc_act": True}}
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | act_order))
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+def test_a_tied_pair_may_be_stored_under_either_name(llama, tmp_path):
+    tensors, dense, config = llama
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
+
+
+def test_a_subclass_of_linear_with_its_own_forward_is_not_replaced():
+    class GroupedLinear(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).chunk(2, -1)[0]
+
+    weights = {"a.weight": gq.loads("").format("std.scaled.fp8_row").quantize(torch.ones(8, 8))}
+    assert models._take_linear("a", GroupedLinear(8, 8, False), weights, torch.float32) is None
+    assert isinstance(models._take_linear("a", torch.nn.Linear(8, 8, False), weights, torch.float32), QuantLinear)
 
 
 def test_gpt_oss(tmp_path):

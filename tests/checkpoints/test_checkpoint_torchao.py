@@ -102,3 +102,15 @@ def test_what_cannot_be_converted():
         checkpoints.convert(torch.ones(2, 2))
     with pytest.raises(gq.Error, match="no linear layer that"):
         checkpoints.convert(torch.nn.Linear(2, 2))
+
+
+def test_a_layer_with_its_own_forward_is_refused_and_kept():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = torch.nn.Sequential(Doubled(64, 16))
+    model[0].weight = torch.nn.Parameter(float8(16, 64), requires_grad=False)
+    with pytest.raises(gq.Error, match="Doubled has a forward of its own"):
+        checkpoints.convert(model)
+    assert type(model[0]) is Doubled

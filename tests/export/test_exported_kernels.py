@@ -184,3 +184,12 @@ def test_refusals(tmp_path, capsys, text, dims, message):
     (tmp_path / "a.gq").write_text(text)
     assert main(["compile", f"{tmp_path}/a.gq", "--target", "cpu", "--dims", dims, "-o", f"{tmp_path}/a.so"]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "a.so").exists()
+
+
+def test_an_integer_outside_its_type_is_refused(tmp_path):
+    exported(tmp_path, "kernel f(x: float32[N], c: int8) -> y: float32[N] { y[n] = x[n] + c }", "cpu", "N=4")
+    run, y, nothing = tvm_ffi.load_module(f"{tmp_path}/linear.so")["run"], torch.empty(4), torch.empty(0).byte()
+    run(torch.ones(4), 127, y, nothing)
+    assert (y == 128).all()
+    with pytest.raises(RuntimeError, match="c must be from -128 to 127"):
+        run(torch.ones(4), 128, y, nothing)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checking import GPU
+from torch.autograd import forward_ad
 
 import garrison_dsl as gq
 
@@ -227,3 +228,13 @@ def test_a_streamed_layer_gives_the_same_bits_from_host_memory(device):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(gq.Error, match=message):
         mistake()
+
+
+def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
+    with forward_ad.dual_level(), pytest.raises(gq.Error, match="forward-mode"):
+        make()(forward_ad.make_dual(rows(2), rows(2)))
+
+
+def test_a_state_is_not_copied_into_a_layer_that_has_no_memory():
+    with pytest.raises(gq.Error, match="assign=True"):
+        make("meta").load_state_dict(make().state_dict())

@@ -55,7 +55,7 @@ def test_warmup_foresees_the_packers_that_prepare_runs(device, monkeypatch):
 def test_warmup_builds_each_missing_program_once_in_one_batch(monkeypatch):
     model, batches = torch.nn.ModuleList(torch.nn.Linear(128, size) for size in (64, 64, 128)), []
     gq.nn.quantize_(model, NF4)
-    monkeypatch.setattr(warming, "build", SimpleNamespace(was_lowered=lambda program, target: False))
+    monkeypatch.setattr(warming, "build", SimpleNamespace(is_built=lambda program, target: False))
     monkeypatch.setattr(warming, "build_all", lambda programs, target: batches.append(programs))
     monkeypatch.setattr(warming, "warmup_kernels", list)
     gq.nn.warmup(model, [1, 1], backward=True)
@@ -81,3 +81,17 @@ def test_callbacks_run_once_each_in_order():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(gq.Error, match=message):
         mistake()
+
+
+@torch.no_grad()
+def test_torchs_own_encoder_calls_its_quantized_layers_at_inference():
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 64, dropout=0, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1), torch.randn(1, 3, 64)
+    gq.nn.quantize_(model, NF4)
+    padding = {"src_key_padding_mask": torch.tensor([[False, False, True]])}
+    torch.testing.assert_close(model.eval()(x, **padding)[:, :2], model.train()(x, **padding)[:, :2])
+
+
+def test_a_filter_that_is_no_function():
+    with pytest.raises(gq.Error, match="the filter cannot be"):
+        gq.nn.quantize_(torch.nn.Sequential(torch.nn.Linear(64, 64)), NF4, ["0"])

@@ -12,7 +12,7 @@ import garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.ir.plan import Request
 from garrison_dsl.passes.pipeline import lower
-from garrison_dsl.toolchain import build
+from garrison_dsl.toolchain import build, parallel
 from garrison_dsl.toolchain.cache import cached
 
 CALL = """
@@ -90,3 +90,17 @@ print("tilelang" in sys.modules)""")
     environment = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True) == "False\n"
     assert len(list(tmp_path.rglob("*.so"))) == 2
+
+
+def test_workers_rebuild_stale_libraries_and_import_nothing_from_the_users_folder(tmp_path, monkeypatch):
+    kernel, cpu = gq.loads(linear("mxfp4")).kernel()._ir, TARGETS["cpu"]
+    programs = [lower(Request(kernel, cpu, {"N": 8, "K": depth}, {"M": 1})).programs[0] for depth in (32, 64)]
+    (tmp_path / "random.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", ".")])
+    monkeypatch.setattr(parallel, "worker_count", lambda: 2)
+    monkeypatch.setattr(parallel, "_build", lambda program, target: None)  # so that only workers build
+    parallel.build_all(programs, cpu)
+    assert all(build.is_built(program, cpu) for program in programs)
+    monkeypatch.setattr(build, "headers_digest", lambda: "newer")
+    assert not build.is_built(programs[0], cpu)

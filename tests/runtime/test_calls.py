@@ -2,12 +2,15 @@
 
 import threading
 
+import numpy
 import pytest
 import torch
 from support.checking import GPU, USES, check, device_of, kernel_on, linear, moved
+from targets.plans import plan_for
 
 import garrison_dsl as gq
 from garrison_dsl.runtime import machine
+from garrison_dsl.runtime.launch import Call
 from garrison_dsl.tensors import random_inputs
 
 PLACES = ["cpu", "sm90", GPU]
@@ -174,3 +177,25 @@ def test_launches_go_to_the_current_stream(place):
 def test_offsets_past_32_bits(place):
     kernel, prepared, x, w = layer(place, M=65537, N=32768)
     assert torch.allclose(prepared(x)[-2:].double(), kernel.reference(x[-2:], w), rtol=0.01, atol=0.01)
+
+
+def test_an_integer_argument_is_checked_by_its_range_and_not_planned_by_its_value():
+    kernel = gq.loads("kernel f(x: float32[N], c: int8) -> y: float32[N] { y[n] = x[n] + c }").kernel().prepare()
+    assert [kernel(torch.zeros(1), c).item() for c in range(64, 128)] == list(range(64, 128))
+    assert len(kernel._calls) == 1 and kernel(torch.zeros(1), numpy.int64(-128)) == -128
+    for wrong in (128, numpy.int64(-129)):
+        with pytest.raises(gq.Error, match="int8"):
+            kernel(torch.zeros(1), wrong)
+
+
+def test_a_weight_may_have_been_encoded_by_another_rule():
+    own = "format own[n, k] { q: float4_e2m1fn[n, k]; s: float8_e8m0fnu[n, k // 32]; decode q * s }"
+    w = gq.loads(USES).format("mxfp4").quantize(torch.ones(8, 64))
+    assert (kernel_on("cpu", linear("own", uses=own))(torch.ones(2, 64).bfloat16(), w) == 64).all()
+
+
+def test_activations_whose_offsets_would_wrap_are_refused():
+    plan = plan_for("sm80", linear("mxfp4"), {"M": 1, "N": 64, "K": 4096})
+    place = machine.machine_for(torch.device("cpu"), plan.request.target)
+    with pytest.raises(gq.Error, match="split the batch"):
+        Call(place, plan, {"M": 2**22, "N": 64, "K": 4096}, None)

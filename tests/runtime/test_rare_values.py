@@ -103,3 +103,13 @@ def test_the_bound_covers_what_a_subnormal_pushes_out_of_a_short_accumulator(pla
     outcome = check(kernel_on(place, linear("float8_e4m3fn", "float8_e4m3fn", "float32")), inputs, ["w"])
     assert outcome.output[0, 0] == 127 * 1.875 * 2.0**-12
     assert (outcome.plan.precision.relative > 0.019) == (place != "cpu")
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("value", "code", "expected"), [("exponent(q[n])", 2**25 - 1, 25), ("extract(-2, q[n], 4)", -1, 14)]
+)
+def test_an_integer_function_at_its_edge(place, value, code, expected):
+    kernel = kernel_on(place, f"kernel f(q: int32[N]) -> y: int32[N] {{ y[n] = {value} }}")
+    q = torch.tensor([code], dtype=torch.int32, device=device_of(place))
+    assert kernel(q).item() == kernel.reference(q).item() == expected
