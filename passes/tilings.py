@@ -87,9 +87,9 @@ def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
         for (resident, teams), pair_table in itertools.product(crowds, tables):
             shape = block_m, BLOB_ROWS * groups * reps, block_k
             tiling = Tiling(*shape, 128 * groups * teams, 2, producers, instruction.family, resident, pair_table, teams)
-            # Registers move between whole warpgroups only.
+            # Registers move between whole warpgroups only. Three such blocks start with so few that they spill.
             cramped = needed_registers(plan, tuned, tiling) > consumer_registers(target, tuned, tiling)
-            tiling = replace(tiling, producers=128) if cramped and target.moves_registers else tiling
+            tiling = replace(tiling, producers=128) if cramped and target.moves_registers and resident < 3 else tiling
             if tiling.threads * resident <= target.threads:
                 yield tiling
 

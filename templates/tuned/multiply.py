@@ -69,10 +69,10 @@ class MainLoop:
         """A load from shared memory can still be queued when the arrival lands, and the next copy can overtake it."""
         if self.context.plan.request.target.bulk_copies:
             self.body.do("fence_async")
-        self.body.do("sync_warp")
         self._arrive(stage, wanted)
 
     def _arrive(self, stage: Expr, wanted: Expr | int = 1) -> None:
+        self.body.do("sync_warp")  # one lane arrives for all
         with self.body.when(op("==", self.context.lane, 0) * wanted):
             self.body.do("barrier_arrive", self.context.empty(stage))
 

@@ -11,7 +11,7 @@ from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, Packing
 from garrison_dsl.ir.plan import Tuned
 from garrison_dsl.ir.program import TensorMap
 from garrison_dsl.templates.tuned.context import Context, Ring
-from garrison_dsl.templates.tuned.row_copies import RowCopier, RowScales, row_warps, write_codes
+from garrison_dsl.templates.tuned.row_copies import RowCopier, RowScales, row_warps, write_codes, writing_lanes
 from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
 from garrison_dsl.templates.tuned.work import Piece, Work
 
@@ -29,10 +29,10 @@ def working_warps(target: Target, tuned: Tuned, block_m: int) -> int:
 
 
 def arrivals(context: Context) -> int:
-    """One for the copy engine, one for each warp's writes, and one for each thread's copies."""
+    """One for the copy engine, and one for each thread's writes and for its copies."""
     tuned, target = context.tuned, context.plan.request.target
     warps = working_warps(target, tuned, context.tiling.block_m)
-    return target.bulk_copies + warps * (_writes(tuned) + 32 * threads_copy(tuned))
+    return target.bulk_copies + warps * (writing_lanes(tuned.source) + 32 * threads_copy(tuned))
 
 
 def declare_tensor_map(context: Context, rows: Expr) -> None:
@@ -72,29 +72,24 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
                     scales.write(stage, step)
                 if tuned.source.code is not None:
                     write_codes(context, work.row_map, piece, stage, step, warp * 32 + context.lane, warps * 32)
-                if _writes(tuned):
                     _announce_writes(context, stage)
+                elif scales:
+                    with body.when(scales.writes_in(step)):
+                        _announce_writes(context, stage)
                 body.do("sync_warp")
         if threads_copy(tuned):
             body.do("finish_copies")
 
 
 def has_thread_work(tuned: Tuned) -> bool:
-    return threads_copy(tuned) or _writes(tuned)
-
-
-def _writes(tuned: Tuned) -> bool:
-    """Whether producers store values of their own in a stage."""
-    return tuned.source.scale is not None or tuned.source.code is not None
+    return threads_copy(tuned) or writing_lanes(tuned.source) > 0
 
 
 def _announce_writes(context: Context, stage: Expr) -> None:
-    body = context.body
+    """Each writer arrives for itself. One lane after a warp barrier would do, but racecheck does not follow that."""
     if context.tiling.family == "tcgen05" and context.instruction.scale:
-        body.do("fence_async")
-    body.do("sync_warp")
-    with body.when(op("==", context.lane, 0)):
-        body.do("barrier_arrive", context.full(stage))
+        context.body.do("fence_async")
+    context.body.do("barrier_arrive", context.full(stage))
 
 
 def _start_copy_engine(context: Context, piece: Piece, stage: Expr, step: Expr) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute
 from garrison_dsl.ir.lowered import Pointer, Register, Var, guarded, word
 from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import product
+from garrison_dsl.ir.plan import RowSource, product
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap
@@ -24,6 +24,13 @@ def row_warps(block_m: int) -> int:
 
 def rows_of_a_lane(block_m: int) -> int:
     return block_m // row_warps(block_m) * _ROW_LANES // 32
+
+
+def writing_lanes(source: RowSource) -> int:
+    """How many lanes of a warp store values of their own in a stage."""
+    if source.code is not None:
+        return 32
+    return 0 if source.scale is None else 32 // _ROW_LANES * (BLOB_DEPTH // source.scale_grain)
 
 
 class _OwnRows:
@@ -95,10 +102,14 @@ class RowScales(_OwnRows):
                 places = {**self.row_map.places(self.rows, row), axis: run * source.scale_grain}
                 body.assign(body.at(self.held, number), substitute(source.scale, places), "uint32")
 
+    def writes_in(self, step: Expr) -> Expr:
+        """Whether this lane holds scales of that step."""
+        return op("==", self.lane // self.per_step, step % self.steps)
+
     def write(self, stage: Expr, step: Expr) -> None:
         body, context = self.body, self.context
         in_chunks = context.tiling.family == "tcgen05" and context.instruction.scale
-        with body.when(op("==", self.lane // self.per_step, step % self.steps)), self.each_row() as (number, row):
+        with body.when(self.writes_in(step)), self.each_row() as (number, row):
             index = self.lane % self.per_step * context.tiling.block_m + row
             place = index // 128 * 128 + index % 32 * 4 + index // 32 % 4 if in_chunks else index
             body.do(
