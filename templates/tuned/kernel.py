@@ -14,7 +14,7 @@ from garrison_dsl.templates.instruction import instruction_source
 from garrison_dsl.templates.tuned import tensor_memory
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
-from garrison_dsl.templates.tuned.multiply import WarpLoop
+from garrison_dsl.templates.tuned.multiply import WarpLoop, releasing_lanes
 from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
 from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.reduction import Reduction
@@ -51,7 +51,7 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
     with body.when(op("==", thread, 32)):
         with body.loop("stage", tiling.stages, "unroll") as stage:
             body.do("barrier_init", context.full(stage), arrivals(context))
-            body.do("barrier_init", context.empty(stage), tiling.team_threads // 32)
+            body.do("barrier_init", context.empty(stage), tiling.team_threads // 32 * releasing_lanes(tiling))
         if target.bulk_copies:
             body.do("fence_async")
     row_map = RowMap(context)

@@ -8,12 +8,21 @@ from contextlib import contextmanager
 from garrison_dsl.ir.expr import Expr, op
 from garrison_dsl.ir.lowered import Register, word
 from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context, Ring
 from garrison_dsl.templates.tuned.decode import Decoder
 from garrison_dsl.templates.tuned.producer import threads_copy
 from garrison_dsl.templates.tuned.promotion import Promoter, parts_of
 from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
 from garrison_dsl.templates.tuned.work import Piece
+
+
+def releasing_lanes(tiling: Tiling) -> int:
+    """Every lane frees a stage, unless the tensor core may have to stand in for a warp.
+
+    One lane after a warp barrier is about 1% faster and as right, but racecheck reports it as a race.
+    """
+    return 1 if tiling.family == "tcgen05" else 32
 
 
 class MainLoop:
@@ -72,8 +81,10 @@ class MainLoop:
         self._arrive(stage, wanted)
 
     def _arrive(self, stage: Expr, wanted: Expr | int = 1) -> None:
-        self.body.do("sync_warp")  # one lane arrives for all
-        with self.body.when(op("==", self.context.lane, 0) * wanted):
+        lanes = releasing_lanes(self.context.tiling)
+        if lanes == 1:
+            self.body.do("sync_warp")
+        with self.body.when(op("<", self.context.lane, lanes) * wanted):
             self.body.do("barrier_arrive", self.context.empty(stage))
 
     def _pin(self, array: str, count: int, first: Expr | int = 0) -> None:
