@@ -63,12 +63,11 @@ def _graph_timer(calls: Calls) -> Callable[[], float]:
     for call in calls:
         call()
     laps = min(max(round(_GRAPH_US / timed(calls[0]) / len(calls)), 1), 8)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="thread_local")  # other threads may go on
+    graph = torch.cuda.CUDAGraph()
+    # Entering frees the memory of earlier graphs, which torch cannot do once a capture runs short of it.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
         for call in [*calls] * laps:
             call()
-        graph.capture_end()
     return lambda: timed(graph.replay) / (laps * len(calls))
 
 

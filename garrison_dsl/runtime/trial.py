@@ -36,7 +36,7 @@ class Trial:
         return plans.emitted(self.request, tiling)
 
     def check(self, tiling: Tiling | None = None) -> Comparison:
-        return self._compare(self._call(tiling)({**self._values, **self._copies[0]}))
+        return self._compare(self._run(self._call(tiling), self._copies[0]))
 
     def calls(self, tiling: Tiling) -> list[Callable[[], object]]:
         """The same call on enough copies of the packed weights to keep them out of L2."""
@@ -44,7 +44,11 @@ class Trial:
         wanted = copies_needed(sum(each.nbytes for each in packed.values()), self._machine.device)
         self._copies += [{key: each.clone() for key, each in packed.items()} for _ in range(wanted - len(self._copies))]
         call = self._call(tiling)
-        return [partial(call, {**self._values, **copy}) for copy in self._copies]
+        return [partial(self._run, call, copy) for copy in self._copies]
+
+    def _run(self, call: Call, packed: Values) -> torch.Tensor | QuantizedTensor:
+        """On values of its own, since a call leaves its output and scratch memory among them."""
+        return call({**self._values, **packed})
 
     @cached_property
     def _compare(self) -> Callable[[torch.Tensor | QuantizedTensor], Comparison]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -182,3 +183,18 @@ def test_every_candidate_is_right_on_the_device(place):
     machine = machine_for(torch.device("cuda", 0))
     report = search(machine, trial_on(machine, linear("mxfp4"), N=1024, K=2048), budget=2)
     assert report.measured and not report.wrong
+
+
+def test_a_timed_call_keeps_no_output():
+    trial = trial_on(machine_for(torch.device("cpu"), SMALL))
+    (call,) = trial.calls(trial.plan().tiling)
+    assert weakref.ref(call())() is None
+
+
+@pytest.mark.parametrize("place", [GPU])
+def test_the_memory_of_one_timing_is_freed_for_the_next(place):
+    device, reserved = torch.device("cuda", 0), []
+    for _ in range(8):
+        timing.microseconds([[lambda: torch.zeros(1 << 26, dtype=torch.uint8, device=device)]], device, rounds=1)
+        reserved.append(torch.cuda.memory_reserved(device))
+    assert reserved[-1] < reserved[0] + (1 << 27)
