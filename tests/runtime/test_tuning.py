@@ -188,7 +188,8 @@ def test_every_candidate_is_right_on_the_device(place):
 def test_a_timed_call_keeps_no_output():
     trial = trial_on(machine_for(torch.device("cpu"), SMALL))
     (call,) = trial.calls(trial.plan().tiling)
-    assert weakref.ref(call())() is None
+    output = weakref.ref(call())
+    assert output() is None
 
 
 @pytest.mark.parametrize("place", [GPU])
