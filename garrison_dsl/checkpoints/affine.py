@@ -29,9 +29,10 @@ def gptq(config: Settings) -> Scheme:
     def read(layer: Layer) -> QuantizedTensor:
         own = _gptq_overrides(config, layer.name)
         bits = own.choice("bits", (2, 3, 4, 8))
-        stack = _stack_of(layer) if layer.name not in carries else []
-        any_carry = any(_zero_points_carry(layer.remaining.get(f"{name}.qzeros"), bits) for name in stack if add)
-        carries.update(dict.fromkeys(stack, any_carry))
+        if add and layer.name not in carries:
+            stack = _stack_of(layer)
+            any_carry = any(_zero_points_carry(layer.remaining.get(f"{name}.qzeros"), bits) for name in stack)
+            carries.update(dict.fromkeys(stack, any_carry))
         qweight, qzeros = layer.take(".qweight", 2), layer.take(".qzeros", 2)
         fields = {"qweight": qweight, "qzeros": qzeros, "scales": exactly(layer.take(".scales", 2), torch.float16)}
         groups = layer.take(".g_idx", 1) if own.get("desc_act") or layer.has(".g_idx") else None
@@ -39,7 +40,7 @@ def gptq(config: Settings) -> Scheme:
         shape, group = (qweight.shape[1], columns), own.group("group_size", columns)
         shuffled = shuffled_groups(groups, group)
         g_idx = _in_order(columns, group) if shuffled is None else shuffled
-        if carries[layer.name]:
+        if add and carries[layer.name]:
             return bind(f"affine.gptq_carry({bits}, {group})", shape, g_idx=g_idx, **fields)
         if shuffled is None and not (own.get("desc_act") and _EXPERTS in layer.name):
             return bind(f"affine.gptq({bits}, {group}, add = {add})", shape, **fields)
@@ -109,11 +110,11 @@ def _gptq_overrides(config: Settings, layer: str) -> Settings:
     return config
 
 
-def _stack_of(layer: Layer) -> list[str]:
+def _stack_of(layer: Layer) -> set[str]:
     """The layer, and the same projection of every other expert. They will be stacked, so they need one format."""
     head, _, rest = layer.name.partition(_EXPERTS)
     names = (f"{head}{_EXPERTS}{number}.{rest.partition('.')[2]}" for number in itertools.count())
-    return [layer.name, *itertools.takewhile(lambda name: f"{name}.qzeros" in layer.remaining, names)]
+    return {layer.name, *itertools.takewhile(lambda name: f"{name}.qzeros" in layer.remaining, names)}
 
 
 def _zero_points_carry(qzeros: Tensor | None, bits: int) -> bool:

@@ -54,12 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
     from garrison_dsl.bench.report import report
     from garrison_dsl.runtime.timing import copy_bytes_per_us
 
-    # Any CUDA device will do, since a GPU can run an earlier one's code.
     if target.backend == "cpu":
         device, hardware = torch.device("cpu"), f"CPU, {torch.get_num_threads()} threads"
     elif target.backend == "metal" and torch.backends.mps.is_available():
         device, hardware = torch.device("mps", 0), "Apple GPU"
     elif target.backend == "cuda" and torch.cuda.is_available():
+        # Any CUDA device will do, since a GPU can run an earlier one's code.
         device = torch.device("cuda", torch.cuda.current_device())
         hardware = f"{torch.cuda.get_device_name(device)}, which copies {copy_bytes_per_us(device) / 1000:.0f} GB/s"
     else:
