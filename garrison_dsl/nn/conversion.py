@@ -37,7 +37,7 @@ def quantize_(
         layer = QuantLinear.from_float(_linear_at(model, names[0]), format, activations=activations)
         for name in names:
             model.set_submodule(name, layer)
-    _unfuse_encoders(model)
+    unfuse_encoders(model)
 
 
 def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
@@ -64,12 +64,15 @@ def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> li
     return list(names.values())
 
 
-def _unfuse_encoders(model: torch.nn.Module) -> None:
+def unfuse_encoders(model: torch.nn.Module) -> None:
     """At inference, torch's own encoder would hand each `.weight` to a fused operator instead of calling the layer."""
     for module in model.modules():
+        is_encoder = isinstance(module, torch.nn.TransformerEncoderLayer | torch.nn.TransformerEncoder)
+        if not is_encoder or not any(isinstance(each, QuantLinear) for each in module.modules()):
+            continue
         if isinstance(module, torch.nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
-        elif isinstance(module, torch.nn.TransformerEncoder):
+        else:
             module.use_nested_tensor = False
 
 

@@ -86,6 +86,17 @@ def test_a_models_quantized_layers_are_replaced():
     torch.testing.assert_close(model(x), expected)
 
 
+@torch.no_grad()
+def test_torchs_own_encoder_calls_its_converted_layers_at_inference():
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 64, dropout=0, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1), torch.randn(1, 3, 64)
+    linear = model.layers[0].linear1
+    linear.weight = torch.nn.Parameter(nf.to_nf4(linear.weight, 64, 64), requires_grad=False)
+    checkpoints.convert(model)
+    padding = {"src_key_padding_mask": torch.tensor([[False, False, True]])}
+    torch.testing.assert_close(model.eval()(x, **padding)[:, :2], model.train()(x, **padding)[:, :2])
+
+
 def test_a_refusal_leaves_the_model_as_it_was():
     model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
     ao.quantize_(model[0], ao.Float8WeightOnlyConfig())

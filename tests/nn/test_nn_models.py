@@ -92,6 +92,12 @@ def test_torchs_own_encoder_calls_its_quantized_layers_at_inference():
     torch.testing.assert_close(model.eval()(x, **padding)[:, :2], model.train()(x, **padding)[:, :2])
 
 
+def test_an_encoder_that_the_filter_leaves_alone_stays_fused():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 1)
+    gq.nn.quantize_(torch.nn.Sequential(encoder, torch.nn.Linear(64, 64)), NF4, lambda _, name: name == "1")
+    assert encoder.use_nested_tensor and encoder.layers[0].activation_relu_or_gelu
+
+
 def test_a_filter_that_is_no_function():
     with pytest.raises(gq.Error, match="the filter cannot be"):
         gq.nn.quantize_(torch.nn.Sequential(torch.nn.Linear(64, 64)), NF4, ["0"])
