@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from statistics import NormalDist
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
@@ -14,10 +16,11 @@ from garrison_dsl.templates.tuned.reduction import slot_bytes, tags_every_packet
 
 @dataclass(frozen=True)
 class Problem:
-    """The sizes that time depends on. Rows are spread evenly over the matrices that get any."""
+    """The sizes that time depends on. Only matrices that get any rows count."""
 
     matrices: int
-    rows: int  # of each matrix
+    rows: int  # of each matrix, on average
+    spread: float  # their standard deviation
     columns: int
     steps: int
     sums: int
@@ -30,7 +33,18 @@ class Problem:
     depends_on_data: bool
 
     def tiles(self, tiling: Tiling) -> int:
-        return self.matrices * -(-self.rows // tiling.block_m) * -(-self.columns // tiling.block_n)
+        row_tiles = _row_tiles(self.rows, self.spread, tiling.block_m)
+        return round(self.matrices * row_tiles) * -(-self.columns // tiling.block_n)
+
+
+@lru_cache(maxsize=1024)
+def _row_tiles(rows: int, spread: float, block_m: int) -> float:
+    """Of a matrix, on average."""
+    if not spread:
+        return -(-rows // block_m)
+    certain, counts = max(int(rows - 4 * spread) // block_m, 0) + 1, NormalDist(rows, spread)
+    ends = range(certain * block_m, int(rows + 4 * spread), block_m)
+    return certain + sum(1 - counts.cdf(end + 0.5) for end in ends)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Decoder:
     bias: float = 0
     exact: bool = True
     centre: float = 0  # too small to add before the scale is applied
+    nibbles: tuple[Expr, ...] = ()  # what a table is indexed with: words of eight codes each
 
     @property
     def bits(self) -> int:
@@ -181,14 +182,15 @@ def _table(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
         return word("permute", word("permute", *table[:2], within), word("permute", *table[2:], within), which)
 
     registers: list[Expr] = []
-    for codes in _each(extraction, extraction.register):
+    nibbles = _each(extraction, extraction.register)
+    for codes in nibbles:
         for upper in (False, True):
             low = look_up(codes, upper, 0)
             if carrier.bits == 8:
                 registers.append(low)
             else:
                 registers += [word("permute", low, look_up(codes, upper, 1), order) for order in (0x5140, 0x7362)]
-    decoder = Decoder("table", extraction, tuple(range(len(values))), tuple(registers))
+    decoder = Decoder("table", extraction, tuple(range(len(values))), tuple(registers), nibbles=nibbles)
     return replace(decoder, exact=holds_exactly(carrier, finite(values)))
 
 

@@ -159,7 +159,7 @@ class RecipeBuilder:
         fits = fits * op("<=", op("abs", result), carrier.largest)
         places = decoder.extraction.places
         recipe = self._recipe(decoder.kind, code, places, registers, 2.0**left_out, _unless(matches * fits), roundings)
-        return replace(recipe, pairs=decoder.registers) if decoder.kind == "table" and decoder.bits == 4 else recipe
+        return replace(recipe, nibbles=decoder.nibbles, pairs=decoder.registers) if decoder.nibbles else recipe
 
     def _unbiased(self, form: Form, decoder: Decoder, number: int) -> Expr:
         """A register of `core - zero`."""

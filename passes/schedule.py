@@ -72,7 +72,9 @@ def _rank(
     ranking = []
     for tiling in fit:
         tiles, seen = problem.tiles(tiling), set()
-        if tiling.block_m >= 4 * max(problem.rows, 4) and any(other.block_m < tiling.block_m for other in fit):
+        if tiling.block_m >= 4 * max(problem.rows + 2 * problem.spread, 4) and any(
+            other.block_m < tiling.block_m for other in fit
+        ):
             continue
         for split_k in splits:
             launch = launched(problem, tiling, split_k, target)
@@ -97,19 +99,25 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
 
     rows, matrices = expected(plan.row_count), tuned.matrices
     used = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes])))
-    each = -(-rows // used)
-    if matrices.groups:
+    each, spread = -(-rows // used), 0.0
+    if matrices.groups:  # as if each row picked its matrix at random
         used = max(round(matrices.count * (1 - (1 - 1 / matrices.count) ** rows)), 1)
-        each = min(rows, math.ceil(rows / used + math.sqrt(rows / used)))  # with room for an uneven spread
-        used, each = (max(used // 2, 1), max(rows // matrices.count // 2, 1)) if least else (used, each)
-    grid = 1 if least else min(max(8, 1 << each.bit_length() >> 2), 128)
+        each = round(rows / used)
+    if least:
+        used, each = (max(used // 2, 1), max(rows // matrices.count // 2, 1)) if matrices.groups else (used, each)
+    else:
+        grid = 1 << each.bit_length() >> 4 if matrices.groups else max(8, 1 << each.bit_length() >> 2)
+        grid = min(max(grid, 1), 128)
+        each = -(-each // grid) * grid
+        spread = math.sqrt(each * (1 - 1 / used)) if matrices.groups else 0.0
     both_scaled = bool(plan.recipes[0].scales) and tuned.source.scale is not None
     per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * tuned.instruction.sums_integers
     decode_steps = sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes)
-    table_steps = sum(count_steps(recipe.pairs) - 2 * len(recipe.pairs) for recipe in plan.recipes)
+    table_steps = sum(count_steps(r.pairs) - count_steps(r.nibbles) - 2 * len(r.pairs) for r in plan.recipes)
     return Problem(
         matrices=used,
-        rows=-(-each // grid) * grid,
+        rows=each,
+        spread=spread,
         columns=expected(plan.column.extent),
         steps=expected(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH)),
         sums=len(plan.gemms),

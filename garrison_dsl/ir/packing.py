@@ -67,7 +67,8 @@ class Recipe:
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
     roundings: int
     steps: float  # instructions for each register
-    pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of the codes each, in the same way
+    nibbles: tuple[Expr, ...] = ()  # words of eight codes each, if a table is looked up
+    pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of `nibbles` each, in the same way
     folds: bool = False  # it needs tame scales, and a request with `may_fold` off gets one that does not
 
     @property

@@ -10,7 +10,7 @@ from garrison_dsl.ir.lowered import Register, word
 from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS, code_word, stream_word
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
-from garrison_dsl.templates.tuned.shared import PAIR_TABLE_BYTES
+from garrison_dsl.templates.tuned.shared import pair_table_bytes
 from garrison_dsl.templates.tuned.work import Piece
 
 
@@ -27,11 +27,13 @@ class Decoder:
     def _fill_pair_table(self) -> Expr:
         """The address of this lane's first entry. The first stages are still on their way meanwhile."""
         body, context, threads = self.body, self.context, self.context.tiling.consumers
-        table = context.base + context.shared.pair_table
-        with body.loop("trip", PAIR_TABLE_BYTES // 16 // threads) as trip:
+        table, items = context.base + context.shared.pair_table, pair_table_bytes(self.plan) // 16
+        recipe = self.plan.recipes[0]
+        with body.loop("trip", -(-items // threads)) as trip:
             item = body.let("item", trip * threads + context.team * context.tiling.team_threads + context.thread)
-            entry = substitute(self.plan.recipes[0].pairs[0], {code_word(0): word("shift_right", item, 3)})
-            body.do("fill_shared", table + item * 16, entry)
+            entry = substitute(recipe.pairs[0], {recipe.nibbles[0]: word("shift_right", item, 3)})
+            with body.when(op("<", item, items)):
+                body.do("fill_shared", table + item * 16, entry)
         body.do("sync_consumers", threads)
         return body.let("lane_table", table + context.lane * 4)
 
@@ -116,7 +118,8 @@ class Decoder:
                 load(f"stream{number}", words, address, min(4 * count, stream.thread_bytes))
         for number, pair in enumerate(recipe.pairs):
             if self._lane_table is not None and pair in used:
-                known[pair] = word("look_up_pair", known[code_word(number // 4)], number % 4, self._lane_table)
+                codes = substitute(recipe.nibbles[number // 4], known)
+                known[pair] = word("look_up_pair", codes, number % 4, self._lane_table)
         coordinates = recipe.coordinates
         known.update(
             zip(coordinates.matrix, split_index(piece.rows.matrix, [axis.extent for axis in coordinates.matrix]))

@@ -13,7 +13,6 @@ from garrison_dsl.templates.encoding import Encoding
 
 SWIZZLE_BYTES = 128  # rows are stored in boxes this wide, with each row's 16-byte pieces permuted by the row
 MOST_WARPS = 32
-PAIR_TABLE_BYTES = 256 * 32 * 4  # each lane has its own copy of each entry, so look-ups never meet in a bank
 TILE_COLUMNS, TENSOR_COLUMNS = 128, 512  # tcgen05: of the output in one instruction, and of tensor memory
 SCALE_CHUNK_BYTES = 512  # tcgen05: a word for each of 128 rows, with rows 32 apart side by side
 
@@ -54,13 +53,18 @@ class SharedMemory:
         tile_barriers = barriers + tiling.stages * 16
         table = tile_barriers + 128 * tensor_memory
         pair_table = table + (-(-(3 * (groups + 1) + MOST_WARPS) // 4) * 16 if groups else 0)
-        merged = pair_table + tiling.pair_table * PAIR_TABLE_BYTES
+        merged = pair_table + (pair_table_bytes(plan) if tiling.pair_table else 0)
         outputs = merged + (tiling.consumers - tiling.team_threads) * merged_at_once(len(plan.gemms), tiling) * 4
         total = outputs + encodes_output * output_rows(tiling) * output_pitch(tiling) * 4
         return SharedMemory(
             *(row_bytes, tiles, tile_bytes, weights, weight_bytes, scales, scale_bytes),
             *(barriers, tile_barriers, table, pair_table, merged, outputs, total),
         )
+
+
+def pair_table_bytes(plan: Packed) -> int:
+    """Each lane has its own copy of each entry, so look-ups never meet in a bank."""
+    return (16 << plan.recipes[0].bits) * 32 * 4
 
 
 def tensor_columns(plan: Packed, tiling: Tiling) -> tuple[int, int]:
