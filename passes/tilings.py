@@ -83,7 +83,7 @@ def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
         crowds = [(1, 1)]
         if not uses_tensor_memory:
             crowds += [(resident, 1) for resident in (2, 3, 4)]
-            crowds += [(1, teams) for teams in (2, 4) if groups * teams <= 4 and reps == all_reps[0]]
+            crowds += [(1, teams) for teams in (2, 3, 4) if groups * teams <= 4 and reps == all_reps[0]]
         for (resident, teams), pair_table in itertools.product(crowds, tables):
             shape = block_m, BLOB_ROWS * groups * reps, block_k
             tiling = Tiling(*shape, 128 * groups * teams, 2, producers, instruction.family, resident, pair_table, teams)

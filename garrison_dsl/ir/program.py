@@ -18,12 +18,12 @@ class Parameter:
 class TensorMap:
     """How the copy engine reads a matrix: boxes of 128 swizzled bytes by `box_rows`, with zeros outside."""
 
-    tensor: str  # a parameter's name, as is `rows`
+    tensor: str  # a parameter's name, as are `rows` and `box_rows`
     rows: str
     columns: int
     element_bytes: int
     row_bytes: int
-    box_rows: int
+    box_rows: str
 
 
 @dataclass(frozen=True)

@@ -80,16 +80,17 @@ class Context:
 
 
 class Ring:
-    """A role's place in the ring of stages. `phase` flips on each lap."""
+    """A role's place in the ring of stages, of which a team takes every `stride`th. `phase` flips on each lap."""
 
-    def __init__(self, context: Context, phase: int) -> None:
-        self.body, self.stages = context.body, context.tiling.stages
-        self._stage, self._phase = self.body.variable("next_stage", 0), self.body.variable("next_phase", phase)
+    def __init__(self, context: Context, phase: int, stride: int = 1) -> None:
+        self.body, self.stages, self.stride = context.body, context.tiling.stages, stride
+        self._stage = self.body.variable("next_stage", context.team)
+        self._phase = self.body.variable("next_phase", phase)
 
     def take(self) -> tuple[Expr, Expr]:
         body = self.body
         stage, phase = body.let("stage", self._stage, self.stages - 1), body.let("phase", self._phase, 1)
-        wraps = op("==", stage, self.stages - 1)
-        body.assign(self._stage, op("where", wraps, 0, stage + 1))
+        wraps = op(">=", stage, self.stages - self.stride)
+        body.assign(self._stage, op("where", wraps, stage - self.stages, stage) + self.stride)
         body.assign(self._phase, op("where", wraps, 1 - phase, phase))
         return stage, phase

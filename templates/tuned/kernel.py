@@ -16,6 +16,7 @@ from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
 from garrison_dsl.templates.tuned.multiply import WarpLoop, releasing_lanes
 from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
+from garrison_dsl.templates.tuned.promoting_loop import PromotingLoop
 from garrison_dsl.templates.tuned.promotion import parts_of
 from garrison_dsl.templates.tuned.reduction import Reduction
 from garrison_dsl.templates.tuned.registers import consumer_registers, launch_registers, producer_registers
@@ -44,8 +45,9 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
     parts = parts_of(plan, tuned, tiling)
     multiplier = instruction_source(context.instruction, parts.rows if parts else tiling.block_m)
     body.prelude = [f'#include "garrison/{header}.h"', multiplier]
+    row_map = RowMap(context)
     if not threads_copy(tuned):
-        declare_tensor_map(context, plan.row_count)
+        declare_tensor_map(context, row_map)
     if uses_tensor_memory:
         tensor_memory.set_up(context)
     with body.when(op("==", thread, 32)):
@@ -54,7 +56,6 @@ def write_gemm(body: Body, plan: Scheduled, tuned: Tuned, output: Elementwise, e
             body.do("barrier_init", context.empty(stage), tiling.team_threads // 32 * releasing_lanes(tiling))
         if target.bulk_copies:
             body.do("fence_async")
-    row_map = RowMap(context)
     work = Work(context, row_map)
     body.do("sync_block")
 
@@ -84,7 +85,8 @@ def _in_team(context: Context) -> Context:
 
 
 def _write_consumer(context: Context, work: Work, output: Elementwise, encoding: Encoding | None) -> None:
-    body, loop = context.body, _LOOPS[context.instruction.family](context)
+    body, parts = context.body, parts_of(context.plan, context.tuned, context.tiling)
+    loop = PromotingLoop(context, parts) if parts else _LOOPS[context.instruction.family](context)
     registers = consumer_registers(context.plan.request.target, context.tuned, context.tiling)
     spare_registers = registers - context.accumulators - _BOOKKEEPING_REGISTERS
     reduction = Reduction(context, loop.totals, spare_registers)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from garrison_dsl.ir.expr import Expr, op
 from garrison_dsl.ir.lowered import Register, word
@@ -20,9 +21,16 @@ from garrison_dsl.templates.tuned.work import Piece
 def releasing_lanes(tiling: Tiling) -> int:
     """Every lane frees a stage, unless the tensor core may have to stand in for a warp.
 
-    One lane after a warp barrier is about 1% faster and as right, but racecheck reports it as a race.
+    One lane after a warp barrier is as right, but racecheck reports it as a race.
     """
     return 1 if tiling.family == "tcgen05" else 32
+
+
+class OwnSteps(NamedTuple):
+    """Those of a piece's steps that fall to one team."""
+
+    count: Expr
+    step: Callable[[Expr], Expr]
 
 
 class MainLoop:
@@ -31,7 +39,9 @@ class MainLoop:
     def __init__(self, context: Context) -> None:
         self.context, self.body, self.instruction = context, context.body, context.instruction
         self.per_tile = context.tiling.block_m // 2
-        self.ring, self.decoder = Ring(context, phase=0), Decoder(context)
+        self.ring, self.decoder = Ring(context, phase=0, stride=context.tiling.teams), Decoder(context)
+        # How many steps other teams take before this one's next.
+        self._turn = self.body.variable("turn", context.team) if context.tiling.teams > 1 else None
         self.totals = self.sums = self.body.array("acc", context.accumulators, "float32")
         if context.tuned.promotion or self.instruction.sums_integers:
             dtype = "int32" if self.instruction.sums_integers else "float32"
@@ -42,7 +52,7 @@ class MainLoop:
     def write(self, piece: Piece) -> None:
         body, promotion = self.body, self.context.tuned.promotion
         body.clear(self.totals if promotion else self.sums, self.context.accumulators)
-        self._steps(piece, body.let("live_steps", piece.steps * piece.rows.valid))
+        self._steps(piece, self._own_steps(piece))
         if not promotion and self.sums != self.totals:
             with body.loop("j", self.context.accumulators, "unroll") as j:
                 body.line(f'{body.at(self.totals, j)} = T.cast({body.at(self.sums, j)}, "float32")')
@@ -50,20 +60,32 @@ class MainLoop:
     def finish(self) -> None:
         """After the block's last piece."""
 
-    def _steps(self, piece: Piece, steps: Expr) -> None:
+    def _steps(self, piece: Piece, own: OwnSteps) -> None:
         raise NotImplementedError
 
+    def _own_steps(self, piece: Piece) -> OwnSteps:
+        """A stage belongs to one team, which sees all its laps."""
+        body, teams = self.body, self.context.tiling.teams
+        steps = body.let("live_steps", piece.steps * piece.rows.valid)
+        if self._turn is None:
+            return OwnSteps(steps, piece.step)
+        turn = body.let("others", self._turn, teams - 1)
+        count = body.let("own_steps", (steps + (teams - 1 - turn)) // teams)
+        body.assign(self._turn, turn + count * teams - steps)
+        return OwnSteps(count, lambda i: piece.step(turn + i * teams))
+
     @contextmanager
-    def _each_step(self, steps: Expr) -> Generator[tuple[Expr, Expr]]:
-        """This team's steps, each with its full stage. A stage belongs to one team, which sees all its laps."""
-        body, context = self.body, self.context
-        with body.loop("i", steps) as i:
+    def _each_step(self, own: OwnSteps) -> Generator[tuple[Expr, Expr]]:
+        """A count of this team's steps, each with its full stage."""
+        with self.body.loop("i", own.count) as i:
             stage, phase = self.ring.take()
-            with body.when(op("==", stage % context.tiling.teams, context.team)):
-                body.do("barrier_wait", context.full(stage), phase)
-                if context.tiling.family == "wgmma" and threads_copy(context.tuned):
-                    body.do("fence_async")
-                yield i, stage
+            self._await(stage, phase)
+            yield i, stage
+
+    def _await(self, stage: Expr, phase: Expr) -> None:
+        self.body.do("barrier_wait", self.context.full(stage), phase)
+        if self.context.tiling.family == "wgmma" and threads_copy(self.context.tuned):
+            self.body.do("fence_async")
 
     def _runs(self, depth: int) -> list[range]:
         """A stage's instructions, in runs that cover `depth` products."""
@@ -94,13 +116,13 @@ class MainLoop:
 class WarpLoop(MainLoop):
     """Each warp multiplies by itself, with both operands in its registers."""
 
-    def _steps(self, piece: Piece, steps: Expr) -> None:
+    def _steps(self, piece: Piece, own: OwnSteps) -> None:
         body, context, promotion = self.body, self.context, self.context.tuned.promotion
-        with self._each_step(steps) as (i, stage):
+        with self._each_step(own) as (i, stage):
             undecoded = self._runs(context.tiling.block_k)
             for number, run in enumerate(self._runs(promotion or context.tiling.block_k)):
                 while undecoded and undecoded[0].start < run.stop:
-                    self.decoder.decode(piece, stage, piece.first_step + i, undecoded.pop(0))
+                    self.decoder.decode(piece, stage, own.step(i), undecoded.pop(0))
                 if promotion:
                     body.clear(self.sums, context.accumulators)
                 self._multiply(piece, stage, run)

@@ -12,6 +12,7 @@ from garrison_dsl.ir.plan import Tuned
 from garrison_dsl.ir.program import TensorMap
 from garrison_dsl.templates.tuned.context import Context, Ring
 from garrison_dsl.templates.tuned.row_copies import RowCopier, RowScales, row_warps, write_codes, writing_lanes
+from garrison_dsl.templates.tuned.rows import RowMap
 from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
 from garrison_dsl.templates.tuned.work import Piece, Work
 
@@ -35,13 +36,13 @@ def arrivals(context: Context) -> int:
     return target.bulk_copies + warps * (writing_lanes(tuned.source) + 32 * threads_copy(tuned))
 
 
-def declare_tensor_map(context: Context, rows: Expr) -> None:
-    body, source, block_m = context.body, context.tuned.source, context.tiling.block_m
+def declare_tensor_map(context: Context, row_map: RowMap) -> None:
+    body, source, height = context.body, context.tuned.source, context.body.parameter(row_map.height.name)
     assert source.pitch is not None
     size, tensor = context.instruction.bits // 8, body.parameter(source.key, "tensor")
-    count = body.parameter(body.on_host("$map_rows", rows).name)
-    body.tensor_map = TensorMap(tensor, count, source.length, size, source.pitch * size, block_m)
-    shape = f"{source.length}, {count}, {size}, {source.pitch * size}, {SWIZZLE_BYTES // size}, {block_m}"
+    count = body.parameter(body.on_host("$map_rows", context.plan.row_count).name)
+    body.tensor_map = TensorMap(tensor, count, source.length, size, source.pitch * size, height)
+    shape = f"{source.length}, {count}, {size}, {source.pitch * size}, {SWIZZLE_BYTES // size}, {height}"
     body.line(f"row_map = T.create_tma_descriptor({size - 1}, 2, {tensor}.data, {shape}, 1, 1, 0, 3, 2, 0)")
 
 
@@ -55,13 +56,13 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
             copier = RowCopier(context, work.row_map, piece, warp) if copies else None
             scales = RowScales(context, work.row_map, piece, warp) if tuned.source.scale is not None else None
             with body.loop("i", piece.steps) as i:
-                (stage, phase), step = ring.take(), body.let("k_block", piece.first_step + i, context.steps - 1)
+                (stage, phase), step = ring.take(), body.let("k_block", piece.step(i), context.steps - 1)
                 if scales:
-                    scales.read(step, op("==", i, 0))
+                    scales.read(step, op("max", op("==", i, 0), op("==", step, piece.first_step)))
                 body.do("barrier_wait", context.empty(stage), phase)
                 if target.bulk_copies:
                     with body.when(op("==", warp, 0)):
-                        _start_copy_engine(context, piece, stage, step)
+                        _start_copy_engine(context, piece, work.row_map.height, stage, step)
                 else:
                     _copy_blobs(context, piece, stage, step, warp * 32 + context.lane, warps * 32)
                 if copier:
@@ -92,15 +93,17 @@ def _announce_writes(context: Context, stage: Expr) -> None:
     context.body.do("barrier_arrive", context.full(stage))
 
 
-def _start_copy_engine(context: Context, piece: Piece, stage: Expr, step: Expr) -> None:
+def _start_copy_engine(context: Context, piece: Piece, height: Expr, stage: Expr, step: Expr) -> None:
     body, full, by_tiles = context.body, context.full(stage), not threads_copy(context.tuned)
+    width = SWIZZLE_BYTES * 8 // context.instruction.bits
+    boxes = by_tiles * BLOB_DEPTH // width
     body.do("sync_warp")
     with body.block(f"if {body.call('elect', dtype='int32')} != 0"):
-        body.do("arrive_expecting", full, context.shared.weight_bytes + by_tiles * context.shared.row_bytes)
+        expected = body.let("expected", height * (boxes * SWIZZLE_BYTES) + context.shared.weight_bytes)
+        body.do("arrive_expecting", full, expected)
         for to, packing, byte in _blobs(context, piece, stage, step):
             body.do("copy_bulk", to, Pointer(packing.key), byte, packing.blob_bytes, full)
-        width = SWIZZLE_BYTES * 8 // context.instruction.bits
-        for box in range(by_tiles * BLOB_DEPTH // width):
+        for box in range(boxes):
             to = context.rows_at(stage) + box * context.tiling.block_m * SWIZZLE_BYTES
             body.do("copy_box", to, "row_map", step * BLOB_DEPTH + box * width, piece.rows.first, full)
 

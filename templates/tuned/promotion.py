@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from garrison_dsl.ir.expr import Expr, Int
+from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import Register, real
 from garrison_dsl.ir.packing import BLOB_DEPTH
 from garrison_dsl.ir.plan import Packed, Tuned, product
@@ -34,7 +34,8 @@ class Parts:
 
     rows: int
     sets: int  # of partial sums
-    reads_ahead: bool  # the rows' scales wait in registers while their part is multiplied
+    rows_ahead: int  # whose scales wait in registers while their part is multiplied
+    looks_ahead: bool  # the next step's first weights are decoded while the last part is multiplied
 
     @property
     def sums(self) -> int:
@@ -42,7 +43,8 @@ class Parts:
 
     @property
     def registers(self) -> int:
-        return self.sums + self.reads_ahead * self.sums // 2
+        """Half of a part's scales take about as many as reading them late would."""
+        return self.sums + (self.rows_ahead == self.rows) * self.sums // 2
 
 
 def parts_of(plan: Packed, tuned: Tuned, tiling: Tiling) -> Parts | None:
@@ -52,30 +54,37 @@ def parts_of(plan: Packed, tuned: Tuned, tiling: Tiling) -> Parts | None:
     several_runs = tuned.promotion < BLOB_DEPTH
     sets = 2 if rows <= 64 and (tiles > 1 or several_runs) else 1
     has_room = tiles * tiling.block_m <= (64 if several_runs else 128)
-    return Parts(rows, sets, tuned.source.scale is not None and has_room)
+    if tuned.source.scale is None:
+        return Parts(rows, sets, 0, tiles <= sets)
+    is_lean = tiles == 1 and not several_runs and (not plan.recipes[0].scales or plan.recipes[0].shares_scales)
+    return Parts(rows, sets, rows if has_room else rows // 2 * is_lean, False)
 
 
 class Promoter:
     def __init__(self, context: Context, decoder: Decoder, sums: str, totals: str) -> None:
         self.context, self.body, self.decoder = context, context.body, decoder
         self.sums, self.totals = sums, totals
+        self._of_columns: list[list[Expr]] = []
 
     def promote_all(self, piece: Piece, stage: Expr, run: int) -> None:
         self.prepare(piece, stage, run, Part(range(self.decoder.tiles), range(self.context.tiling.block_m)))()
 
-    def prepare(self, piece: Piece, stage: Expr, run: int, part: Part, reads_ahead: bool = False) -> Callable[[], None]:
-        """Reads scales now. Call the result once the part's sums are ready."""
-        body, bands = self.body, len(part.rows) // 8
-        column_scales = [self._column_scales(piece, stage, run, tile) for tile in part.tiles]
+    def prepare(self, piece: Piece, stage: Expr, run: int, part: Part, rows_ahead: int = 0) -> Callable[[], None]:
+        """Reads scales now. Call the result once the part's sums are ready. A tile's parts must come in order."""
+        body, bands, ahead = self.body, len(part.rows) // 8, rows_ahead // 8
+        if part.rows.start == 0:
+            self._of_columns = [self._column_scales(piece, stage, run, tile) for tile in part.tiles]
+        column_scales = self._of_columns
         row_scales = "" if self.context.tuned.source.scale is None else body.array("row_scales", 2 * bands, "uint32")
-        if reads_ahead:
-            with body.loop("band", bands, "unroll") as band:
+        if ahead:
+            with body.loop("band", ahead, "unroll") as band:
                 self._read_row_scales(row_scales, stage, run, part, band)
 
         def promote() -> None:
             with body.loop("band", bands, "unroll") as band:
-                if row_scales and not reads_ahead:
-                    self._read_row_scales(row_scales, stage, run, part, band)
+                if row_scales and ahead < bands:
+                    with body.when(op("<", band + ahead, bands)):
+                        self._read_row_scales(row_scales, stage, run, part, band + ahead)
                 for row in range(2):
                     stored = [Register(body.at(row_scales, band * 2 + row), "uint32")] if row_scales else []
                     for tile, scales in zip(part.tiles, column_scales):

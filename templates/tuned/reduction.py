@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 
 from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.lowered import Var
 from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.work import Piece, Work
@@ -44,7 +43,7 @@ class Reduction:
         with body.when(op("==", owns, 0)):
             self._send(work.block)
         with body.when(owns * op(">", piece.first_step, 0)):
-            first = Var(body.variable("first_sender", work.owner_of((piece.tile - work.whole) * steps)), 1 << 16)
+            first = work.first_sharer(piece)
             self._gather(first, body.let("senders", work.block - first, 1 << 16, 1))
             body.do("sync_warp")
         return owns
@@ -95,6 +94,7 @@ class Reduction:
             for each in range(len(starts)):
                 with body.loop("packet", count, "unroll") as packet:
                     body.line(f"{missing} |= {body.call('lacks_tag', *place(each, packet), dtype='int32')}")
+            body.line(f"{missing} = {body.call('count_lanes', missing, dtype='int32')}")  # so all lanes leave together
         return loaded
 
     @property

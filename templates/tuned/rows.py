@@ -33,6 +33,14 @@ class RowMap:
         self.extents = [axis.extent for axis in self.plan.rows]
         self.total = self._on_host("$rows", self.plan.row_count)
         self.last_row = interval(self.plan.row_count)[1] - 1  # at any size
+        # The copy engine takes several times as long over a row past the end, so tiles are of equal height instead.
+        tiles = op("max", op("cdiv", self._batch_rows, self.block_m), 1)
+        height = (
+            op("min", self.plan.row_count, self.block_m)
+            if self.matrices.groups
+            else op("cdiv", self._batch_rows, tiles)
+        )
+        self.height = self.body.on_host("$tile_rows", height)
 
     def count_tiles(self) -> Expr:
         """How many tiles of rows there are. Every thread of the block must come here."""
@@ -47,12 +55,12 @@ class RowMap:
         if matrices.groups:
             return self._grouped_tile(row_tile)
         if matrices.kind == "flat":
-            first = body.let("first_row", row_tile * self.block_m)
+            first = body.let("first_row", row_tile * self.height)
             return TileRows(first, self._count(self.total - first), Int(0), Int(1), {})
         per_batch = self._on_host("$batch_tiles", op("cdiv", self._batch_rows, self.block_m))
         batch, within = (
             body.let("batch", row_tile // per_batch),
-            body.let("within", row_tile % per_batch * self.block_m),
+            body.let("within", row_tile % per_batch * self.height),
         )
         axes = self.plan.rows[: matrices.batch_axes]
         fixed: dict[Expr, Expr] = dict(zip(axes, split_index(batch, self.extents[: len(axes)])))
@@ -123,7 +131,7 @@ class RowMap:
         return self.body.on_host(key, value) if value.children else value
 
     def _count(self, remaining: Expr) -> Expr:
-        return self.body.let("row_count", op("min", remaining, self.block_m), self.block_m, 1)
+        return self.body.let("row_count", op("min", remaining, self.height), self.block_m, 1)
 
     def _choice(self, places: dict[Expr, Expr]) -> tuple[Expr, Expr]:
         """Whether these rows have a matrix, and which."""

@@ -10,7 +10,7 @@ from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import Register, Var
 from garrison_dsl.ir.packing import BLOB_DEPTH, WARP_ROWS
 from garrison_dsl.templates.tuned.context import Context
-from garrison_dsl.templates.tuned.multiply import MainLoop
+from garrison_dsl.templates.tuned.multiply import MainLoop, OwnSteps
 from garrison_dsl.templates.tuned.shared import SCALE_CHUNK_BYTES, SWIZZLE_BYTES, TILE_COLUMNS, tensor_columns
 from garrison_dsl.templates.tuned.work import Piece
 
@@ -46,15 +46,15 @@ class TensorMemoryLoop(MainLoop):
         )
         self.filled, self.sums_phase = body.variable("tiles_filled", 0), body.variable("sums_phase", 0)
 
-    def _steps(self, piece: Piece, steps: Expr) -> None:
+    def _steps(self, piece: Piece, own: OwnSteps) -> None:
         body, context, promotion = self.body, self.context, self.context.tuned.promotion
-        with self._each_step(steps) as (i, stage):
+        with self._each_step(own) as (i, stage):
             count = body.let("count", self.filled, 3)
             body.assign(self.filled, (count + 1) % 4)
             turn = count % 2
             tile_free = _barrier(context, self.group * BARRIERS + turn)
             body.do("barrier_wait", tile_free, 1 - count // 2)
-            self._fill_tile(piece, stage, piece.first_step + i, turn)
+            self._fill_tile(piece, stage, own.step(i), turn)
             runs = self._runs(promotion or BLOB_DEPTH)
             for number, run in enumerate(runs):
                 body.do("fence_before_sync")
@@ -66,7 +66,7 @@ class TensorMemoryLoop(MainLoop):
                     self._multiply(stage, turn, run, Int(0) if promotion else op(">", i, 0))
                     for barrier in [tile_free] * (run is runs[-1]) + [context.empty(stage)] * (not promotion):
                         body.do("arrive_when_multiplied", barrier)
-                    with body.when(Int(1) if promotion else op("==", i, steps - 1)):
+                    with body.when(Int(1) if promotion else op("==", i, own.count - 1)):
                         body.do("arrive_when_multiplied", self._sums_ready)
                 body.do("sync_warp")
                 if promotion:
@@ -75,7 +75,7 @@ class TensorMemoryLoop(MainLoop):
             # Without promotion, the first warp's arrival is the one that the tensor core makes.
             self._release(stage, 1 if promotion else op("!=", context.warp % 4, 0))
         if not promotion:
-            with body.when(op(">", steps, 0)):
+            with body.when(op(">", own.count, 0)):
                 self._read_sums()
 
     def finish(self) -> None:

@@ -7,6 +7,9 @@ and cut into equal shares, so split K and stream-K are the same thing here:
     blocks  | 0 | 1 | 2 |   0   |   1   |   2   |      block 1 ends tile 3 and starts tile 4
 
 A block goes through its share from the last tile to the first, so that it sends its sums before it waits for any.
+
+L2 serves reads of the same rows together if they come at the same time. Pieces that start or end a tile keep pace by
+themselves. One from the middle starts at a multiple of the share and wraps round, so that it keeps pace too.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from garrison_dsl.templates.writer import BLOCKS
 
 SPLIT_K = "$split_k"
 BAND = 8  # tiles of rows that run side by side, so that they share their weights in L2
+_ONE = 1 << 20  # of a share's fraction, which saves a division. It is exact for 1024 blocks, and fits for 2047
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,14 @@ class Piece:
     rows: TileRows
     first_step: Expr
     steps: Expr
+    skipped: Expr  # steps at its start that are left for last
+
+    def step(self, number: Expr) -> Expr:
+        """The one that is taken after `number` others."""
+        if self.skipped == Int(0):
+            return self.first_step + number
+        turned = number + self.skipped
+        return self.first_step + op("where", op("<", turned, self.steps), turned, turned - self.steps)
 
 
 class Work:
@@ -47,10 +59,12 @@ class Work:
         # A block sorts the rows that it needs, so routed tiles are dealt in runs: each block then meets few matrices.
         routed, tiles = matrices.kind == "routed", value("tiles", self.row_tiles * context.column_tiles)
         self.whole = Int(0) if routed else value("whole", tiles - tiles % self.blocks)
-        sharers = value("sharers", op("max", op("min", self.blocks, (tiles - self.whole) * split_k), 1))
+        pieces = (tiles - self.whole) * op("min", split_k, steps)
+        sharers = value("sharers", op("max", op("min", self.blocks, pieces), 1))
         self.unit = value("unit", op("where", op("==", split_k, 1), steps, 1)) if routed else Int(1)
         self.units = value("units", (tiles - self.whole) * steps // self.unit)
-        self.share, self.longer = value("share", self.units // sharers), value("longer", self.units % sharers)
+        self.share = value("share", self.units // sharers)
+        self.fraction = value("fraction", op("cdiv", self.units % sharers * _ONE, sharers))
         named = value if matrices.groups else body.let
         self.begin, self.end = named("begin", self.start_of(self.block)), named("end", self.start_of(self.block + 1))
         self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
@@ -62,17 +76,19 @@ class Work:
                 row_map.sort_rows(self.begin // per_row_tile, (self.end - 1) // per_row_tile)
 
     def start_of(self, block: Expr) -> Expr:
-        return (
-            self.body.let("start", op("min", block * self.share + op("min", block, self.longer), self.units))
-            * self.unit
-        )
+        """The longer shares are spread evenly, so that none crosses a tile's end if each tile has as many blocks."""
+        start = block * self.share + block * self.fraction // _ONE
+        return self.body.let("start", op("min", start, self.units)) * self.unit
 
-    def owner_of(self, step: Expr) -> Expr:
-        body = self.body
-        place, boundary = body.let("place", step // self.unit), body.let("boundary", self.longer * (self.share + 1))
-        early = body.let("early", op("<", place, boundary))
-        rest = body.let("rest", op("where", early, place, place - self.longer))
-        return body.let("owner", rest // body.let("length", op("max", self.share + early, 1)), 1 << 16)
+    def first_sharer(self, piece: Piece) -> Expr:
+        """The block that has the first step of a tile that this one does not start."""
+        body, first = self.body, Var(self.body.variable("first_sender", self.block), 1 << 16)
+        tile_start = body.let("tile_start", (piece.tile - self.whole) * self.context.steps)
+        start = body.variable("sender_start", self.begin)
+        with body.block(f"while {start} > {body.text(tile_start)}"):
+            body.line(f"{first} -= 1")
+            body.assign(start, self.start_of(first))
+        return first
 
     @contextmanager
     def pieces(self) -> Generator[Piece]:
@@ -88,9 +104,17 @@ class Work:
             body.assign(next_tile, op("where", is_whole, turn + self.blocks, turn))
             body.assign(cursor, op("where", is_whole, stop, step))
             row_tile, column_tile = self._place(tile)
-            yield Piece(tile, column_tile, self.row_map.tile(row_tile), first, count)
+            yield Piece(tile, column_tile, self.row_map.tile(row_tile), first, count, self._skipped(first, count))
             # Otherwise ptxas takes the loop for divergent, and keeps addresses out of its uniform registers.
             body.do("sync_warp")
+
+    def _skipped(self, first: Expr, count: Expr) -> Expr:
+        body, steps = self.body, self.context.steps
+        if self.context.tiling.block_m <= 32 or self.context.tuned.matrices.groups:
+            return Int(0)  # too few rows to matter, or too few blocks that read the same ones
+        share = body.let("pace", op("max", self.share, 1), low=1)
+        to_multiple = share - 1 - (first + share - 1) % share
+        return Var(body.variable("skipped", op("where", op("<", first + count, steps), to_multiple, 0)), steps - 1)
 
     def _place(self, tile: Expr) -> tuple[Expr, Expr]:
         body, across = self.body, self.context.column_tiles

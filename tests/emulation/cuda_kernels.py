@@ -111,18 +111,18 @@ def gemm(family, w_dtype, x_dtype, n, *, arch=900, edit=None):
     constants = f"#define N {n}\n#define STAGE {128 * n}\n#define BYTES {size}\n#define TOTAL {total}\n"
     x_parameter = "__grid_constant__ const CUtensorMap x_desc" if family == "wgmma" else "const uchar* x"
     launch = kernel(
-        f"const uchar* __restrict__ w, {x_parameter}, {total}* out, int m",
+        f"const uchar* __restrict__ w, {x_parameter}, {total}* out, int m, int box_rows",
         body,
         threads=160,
         shared_bytes=256 * n + 32,
         arch=arch,
         prelude=constants + instruction_source(instruction, n),
-        tensor_map=TensorMap("x", "m", K_BYTES // size, size, K_BYTES, n) if family == "wgmma" else None,
+        tensor_map=TensorMap("x", "m", K_BYTES // size, size, K_BYTES, "box_rows") if family == "wgmma" else None,
     )
 
     def multiply(w, x, reverse=False):
         out = torch.zeros(len(w), len(x), dtype=torch.int32 if instruction.sums_integers else torch.float32)
-        launch(w, x, out, len(x), len(w) // 64, reverse=reverse)
+        launch(w, x, out, len(x), n, len(w) // 64, reverse=reverse)
         return out.double()
 
     return multiply

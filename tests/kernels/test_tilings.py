@@ -13,6 +13,7 @@ from garrison_dsl.tensors import random_inputs
 SHAPES = [(m, n, t, "wgmma") for m in (8, 16, 32, 64, 128) for n, t in ((64, 128), (128, 128), (128, 256), (256, 256))]
 SHAPES += [(256, 128, 256, "wgmma"), (16, 256, 512, "wgmma"), (8, 64, 128, "mma"), (32, 256, 256, "mma")]
 SHAPES += [(8, 64, 512, "mma"), (16, 128, 512, "mma"), (64, 64, 512, "wgmma"), (128, 64, 256, "wgmma")]  # in teams
+SHAPES += [(16, 64, 384, "mma"), (64, 64, 384, "wgmma")]  # in three teams
 NAMES = ["-".join(map(str, shape)) for shape in SHAPES]
 
 
@@ -42,23 +43,39 @@ PROMOTING = {
     "two tiles in turn": ("fp8_group", "int4_group", 64, 256, 256),
     "short runs in turn": ("mxfp8", "mxfp8", 32, 64, 128),
     "teams": ("fp8_row", "mxfp4", 128, 64, 256),
+    "two parts with no scales": ("fp8_row", "fp8_row", 256, 128, 256),
+    "three teams": ("fp8_row", "int4_group", 64, 64, 384),
+    "teams that read scales late": ("fp8_group", "fp8_block", 256, 64, 256),
     "integer parts": ("int8_group", "int8_group", 256, 64, 128),
 }
 
 
-@pytest.mark.parametrize(("place", "name"), cases(list(PROMOTING), list(PROMOTING)[:3], ["sm90"]))
+@pytest.mark.parametrize(("place", "name"), cases(list(PROMOTING), list(PROMOTING)[:4], ["sm90"]))
 def test_partial_sums_are_promoted_in_parts(place, name):
-    """Nine steps, shared so that some blocks start in the middle of the rows' eight scales."""
+    """Eleven steps, shared so that some blocks start, and some wrap round, amid the rows' eight scales."""
     x, w, *shape = PROMOTING[name]
     kernel = kernel_on(place, linear(w, x, "float32"))
-    inputs = moved(random_inputs(kernel._ir, {"M": shape[0] + 9, "N": 136, "K": 1152}), place)
+    inputs = moved(random_inputs(kernel._ir, {"M": shape[0] + 9, "N": 136, "K": 1408}), place)
     prepared = kernel.prepare(w=inputs["w"])
     candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
     tiling = next(t for t in candidates if [t.block_m, t.block_n, t.consumers] == shape and t.family == "wgmma")
-    for split_k, blocks in ((1, 1), (3, 5)):
+    for split_k, blocks in ((1, 1), (3, 5), (4, 11)):
         launched = replace(tiling, split_k=split_k, blocks=blocks)
         outcome = check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared)
         assert outcome.plan.tuned.promotion and outcome.comparison.relative_error < 0.001
+
+
+@pytest.mark.parametrize("place", ["sm90", GPU])
+def test_teams_know_their_steps_in_a_share_that_wraps_round(place):
+    """The gradient of a format with a codebook for each row is the one kernel whose consumers use a step's number."""
+    format = "format codebook[n, k] { q: uint3[n, k]; book: float16[n, q]; decode book }"
+    text = linear("codebook", y="float32", uses=format).replace("[N, K])", "[K, N])").replace("w[n, k]", "w[k, n]")
+    kernel = kernel_on(place, text)
+    inputs = moved(random_inputs(kernel._ir, {"M": 40, "N": 256, "K": 1408}), place)
+    prepared = kernel.prepare(w=inputs["w"])
+    candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
+    tiling = replace(next(t for t in candidates if (t.block_m, t.teams) == (64, 2)), split_k=4, blocks=7)
+    assert check(kernel, inputs, tiling=lambda _: tiling, prepared=prepared).comparison.relative_error < 0.004
 
 
 BUSY = {"mma": ("bfloat16", 64, (64, 128)), "wgmma": ("fp8_row", 256, (128, 64))}
@@ -85,7 +102,15 @@ def test_a_stage_is_not_refilled_under_loads_that_wait_behind_a_neighbours_store
     assert all(torch.equal(call(dict(values)), first) for _ in range(100))
 
 
+def small_table(bits):
+    entries = ", ".join(str(0.3 * (-1.7) ** code) for code in range(1 << bits))
+    format = f"type t = table({entries})\nformat small[n, k] {{ q: t[n, k]; s: bfloat16[n, k // 64]; decode q * s }}"
+    return linear("small", y="float32", uses=format)
+
+
 TABLE_KERNELS = {
+    "two bits": small_table(2),
+    "three bits": small_table(3),
     "forward": linear("bnb4", y="float32"),
     "gradient": linear("bnb4", y="float32").replace("bnb4[N, K]", "bnb4[K, N]").replace("w[n, k]", "w[k, n]"),
 }

@@ -68,7 +68,7 @@ def test_a_launch(tmp_path):
         "entry gemm_kernel",
         f"attribute 8 = {source.shared_bytes}",
         "push",
-        "map 5 x 256, pitch 512, box 8 x 64",
+        "map 5 x 256, pitch 512, box 5 x 64",
         f"launch 7 x {program.threads}, M = 5",
         "pop",
     ]

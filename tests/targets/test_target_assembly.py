@@ -68,6 +68,8 @@ def test_wgmma_stays_asynchronous_and_its_sums_wait(target, tiling, tmp_path):
     sass = run_tool([cuda_tool("nvdisasm"), "-c", str(cubin)])
     assert any("GMMA" in opcode for opcode in opcodes(sass))
     assert not early_uses_of_sums(sass)
+    # A branch that a warp's lanes can take apart, anywhere in the loop over tiles, costs every wgmma two of these.
+    assert main_loop(sass).count("R2UR") < main_loop(sass).count("GMMA")
     assert not spills(main_loop(sass))
 
 

@@ -152,15 +152,17 @@ GQ_FN void gq_tag_warp(void* partials, int index) {
   gq_write_packet(partials, index, 0, 0, gq_tag);
 }
 
-// For `count` tags that lie `stride` apart. Each lane watches one.
+// For `count` tags that lie `stride` apart. Each lane watches one, and all lanes leave each loop together.
 GQ_FN void gq_await_warps(void* partials, int first, int stride, int count) {
-  for (int sender = threadIdx.x % 32; sender < count; sender += 32) {
+#pragma unroll 1
+  for (int seen = 0; seen < count; seen += 32) {
+    int sender = seen + threadIdx.x % 32, index = first + (sender < count ? sender : count - 1) * stride;
     uint64_t tag;
     do {
       asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
-                   : "=l"(tag) : "l"(gq_packet(partials, first + sender * stride, 0)) : "memory");
-    } while (tag != gq_tag);
-    gq_wipe_tag(partials, first + sender * stride, 0);
+                   : "=l"(tag) : "l"(gq_packet(partials, index, 0)) : "memory");
+    } while (gq_count_lanes(tag != gq_tag));
+    if (sender < count) gq_wipe_tag(partials, index, 0);
   }
   gq_sync_warp();
 }
