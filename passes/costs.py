@@ -12,6 +12,7 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
 from garrison_dsl.ir.tiling import Estimate, Tiling
 from garrison_dsl.templates.tuned.reduction import slot_bytes, tags_every_packet
+from garrison_dsl.templates.tuned.work import band_of
 
 
 @dataclass(frozen=True)
@@ -51,43 +52,44 @@ def _row_tiles(rows: int, spread: float, block_m: int) -> float:
 class Rates:
     """Fitted together to times on an H100, so none is a measurement by itself. Times are in clocks, or as named."""
 
-    launch_us: float = 1.98
-    block_us: float = 0.035  # for each block that a multiprocessor starts
-    table_us: float = 0.311  # to fill a table of pairs
-    routing_us: float = 1.76  # to find each matrix's rows
-    overlap: float = 2.8  # the chip's resources combine as a norm of this order
-    dram_overlap: float = 6.16  # and with DRAM, which the ring hides better, as one of this order
+    launch_us: float = 1.56
+    block_us: float = 0.0499  # for each block that a multiprocessor starts
+    table_us: float = 0.141  # to fill a table of pairs
+    routing_us: float = 1.69  # to find each matrix's rows
+    overlap: float = 2.5  # the chip's resources combine as a norm of this order
+    dram_overlap: float = 3.74  # and with DRAM, which the ring hides better, as one of this order
     # Memory
-    reread_share: float = 0.184  # what it costs DRAM if several tiles of rows want the same weights
-    dram_efficiency: float = 1.03
-    queue_share: float = 0.0126  # of the time to fill the ring, which is lost
-    memory_latency: float = 562
-    l2_bytes_per_clock: float = 125
-    l2_bytes_per_clock_in_all: float = 10400
-    shared_bytes_per_clock: float = 183
+    reread_share: float = 0.138  # what it costs DRAM if several tiles of rows want the same weights
+    dram_efficiency: float = 1.09
+    idle_share: float = 0.102  # of DRAM's time, which is added as multiprocessors fall idle
+    memory_latency: float = 666
+    l2_bytes_per_clock: float = 99
+    l2_bytes_per_clock_in_all: float = 10300
+    shared_bytes_per_clock: float = 323
     # Instructions
-    issue_cost: float = 1.37  # of a decode instruction
-    table_cost: float = 1.56  # of a permute, against other decode instructions
-    promote_cost: float = 2.05  # of a float32 instruction, likewise
-    step_overhead: float = 40  # instructions
-    mma_issue: float = 2.87  # instructions, with its share of the loads
-    wgmma_issue: float = 9.26
-    shortest_wgmma: float = 16
-    tensor_slowdown: float = 0.989
+    issue_cost: float = 1.57  # of a decode instruction
+    table_cost: float = 1.18  # of a permute, against other decode instructions
+    promote_cost: float = 1.51  # of a float32 instruction, likewise
+    step_overhead: float = 14.9  # instructions
+    mma_issue: float = 3.83  # instructions, with its share of the loads
+    wgmma_issue: float = 6.53
+    shortest_wgmma: float = 8.09
+    tensor_slowdown: float = 0.873
     # The way of one warp through a step, when no other hides it
-    warp_latency: float = 1.5  # of an instruction
-    step_latency: float = 69
-    pause_share: float = 0.534  # of a step's multiplies, where the warp waits for them
-    running_share: float = 0.181  # the same, where it decodes meanwhile
+    warp_latency: float = 1.69  # of an instruction
+    step_latency: float = 131
+    pause_share: float = 0.28  # of a step's multiplies, where the warp waits for them
+    running_share: float = 0.134  # the same, where it decodes meanwhile
     # The end of a tile
-    tile_clocks: float = 631
-    store_clocks: float = 0.0241  # for each output
-    merge_clocks: float = 0.0644  # for each sum of each team but the first
-    sharing_us: float = 0.392
-    tagged_us: float = 0.461
-    partial_bytes_per_clock: float = 31.2
-    piece_us: float = 0.0744  # for each block that shares a tile
-    straddle_us: float = 0.072  # where a block's share crosses from one tile into the next
+    tile_clocks: float = 214
+    store_clocks: float = 0.024  # for each output
+    merge_clocks: float = 0.0779  # for each sum of each team but the first
+    sharing_us: float = 1.38
+    tagged_us: float = 0.335
+    tagged_cost: float = 2.38  # of a byte that is polled, against other partial sums
+    partial_bytes_per_clock: float = 75.8
+    partial_bytes_per_clock_in_all: float = 2400
+    piece_us: float = 0.156  # for each block that shares a tile
 
 
 RATES = Rates()
@@ -105,7 +107,6 @@ def estimate(
         costs = _step_costs(problem, tiling, instruction, target, active, rates)
         on_chip = _norm([cost for name, cost in costs.items() if name != "DRAM"], rates.overlap)
         clocks += steps * _norm([costs["DRAM"], on_chip], rates.dram_overlap)
-        clocks += rates.queue_share * min(steps, tiling.stages) * costs["DRAM"]
         causes = {name: causes.get(name, 0) + steps * cost for name, cost in costs.items()}
     outputs, together = tiling.block_m * tiling.block_n, -(-min(blocks, tiles * tiling.split_k) // target.processors)
     tile_end = rates.tile_clocks + outputs * (
@@ -115,16 +116,24 @@ def estimate(
     fixed_us = rates.launch_us + rates.routing_us * problem.depends_on_data
     fixed_us += (rates.block_us + rates.table_us * tiling.pair_table) * together
     if rest and (sharers > rest or rest % sharers):
-        pieces = sharers / rest if sharers % rest == 0 else math.ceil(sharers / rest) + 0.5
-        clocks += pieces * slot_bytes(problem.sums, tiling) / rates.partial_bytes_per_clock
-        fixed_us += rates.tagged_us if tags_every_packet(problem.sums, tiling) else rates.sharing_us
-        fixed_us += rates.piece_us * pieces + rates.straddle_us * bool(sharers % rest)
+        slot, tagged = slot_bytes(problem.sums, tiling), tags_every_packet(problem.sums, tiling)
+        crosses = sharers % rest > 0  # the ends of tiles, so that a tile has more pieces and nearly every block sends
+        pieces, senders = (math.ceil(sharers / rest) + 0.5, sharers) if crosses else (sharers / rest, sharers - rest)
+        clocks += pieces * slot * (rates.tagged_cost if tagged else 1) / rates.partial_bytes_per_clock
+        clocks += senders * slot / rates.partial_bytes_per_clock_in_all
+        fixed_us += (rates.tagged_us if tagged else rates.sharing_us) + rates.piece_us * pieces
     causes["launch"] = fixed_us * target.clocks_per_us
     return Estimate(fixed_us + clocks / target.clocks_per_us, max(causes, key=causes.__getitem__))
 
 
 def _norm(costs: list[float], order: float) -> float:
     return sum(cost**order for cost in costs) ** (1 / order)
+
+
+def _reuse(problem: Problem, tiling: Tiling) -> float:
+    """How many tiles of rows read the same weights at about the same time."""
+    side_by_side = max(band_of(tiling, problem.deals_runs), tiling.blocks / -(-problem.columns // tiling.block_n))
+    return min(_row_tiles(problem.rows, problem.spread, tiling.block_m), side_by_side)
 
 
 def _step_costs(
@@ -134,7 +143,6 @@ def _step_costs(
     together, blobs = -(-active // target.processors), tiling.block_n // BLOB_ROWS
     line_bytes, products = BLOB_DEPTH * instruction.bits // 8, problem.sums * BLOB_DEPTH / instruction.k
     weight_bytes, row_bytes = blobs * problem.blob_bytes, min(tiling.block_m, problem.rows) * line_bytes
-    reuse = min(-(-problem.rows // tiling.block_m), 8)
     per_product = BLOB_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
     issued = problem.decode_steps + rates.table_cost * problem.table_steps * (not tiling.pair_table)
     issued += rates.promote_cost * problem.promote_steps * problem.sums * tiling.block_m / 2
@@ -151,8 +159,10 @@ def _step_costs(
     look_ups = tiling.pair_table * problem.sums * BLOB_ROWS * BLOB_DEPTH * 2
     shared_bytes = 2 * weight_bytes + row_bytes + blobs * (rows_read + look_ups)
     dram = target.dram_bytes_per_us * rates.dram_efficiency / target.clocks_per_us
+    dram /= 1 + rates.idle_share * max(1 - active / target.processors, 0)
+    from_dram = rates.reread_share + (1 - rates.reread_share) / _reuse(problem, tiling)
     return {
-        "DRAM": active * weight_bytes / reuse * (1 + rates.reread_share * (reuse > 1)) / dram,
+        "DRAM": active * weight_bytes * from_dram / dram,
         "L2": (weight_bytes + row_bytes)
         * max(together / rates.l2_bytes_per_clock, active / rates.l2_bytes_per_clock_in_all),
         "tensor cores": together * blobs * multiply,

@@ -20,13 +20,18 @@ from dataclasses import dataclass
 
 from garrison_dsl.ir.expr import Expr, Int, Size, op
 from garrison_dsl.ir.lowered import Var
+from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap, TileRows
 from garrison_dsl.templates.writer import BLOCKS
 
 SPLIT_K = "$split_k"
-BAND = 8  # tiles of rows that run side by side, so that they share their weights in L2
 _ONE = 1 << 20  # of a share's fraction, which saves a division. It is exact for 1024 blocks, and fits for 2047
+
+
+def band_of(tiling: Tiling, routed: bool) -> int:
+    """The tiles of rows that run side by side, so that they share their weights in L2."""
+    return 1 if routed or tiling.block_m <= 32 else 8
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Work:
         self.fraction = value("fraction", op("cdiv", self.units % sharers * _ONE, sharers))
         named = value if matrices.groups else body.let
         self.begin, self.end = named("begin", self.start_of(self.block)), named("end", self.start_of(self.block + 1))
-        self.band = 1 if routed or context.tiling.block_m <= 32 else BAND
+        self.band = band_of(context.tiling, routed)
         if routed:
             per_row_tile = steps * context.column_tiles
             most_tiles = op("cdiv", context.plan.row_count, context.tiling.block_m) + matrices.groups
