@@ -69,12 +69,10 @@ def _rank(
     problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target
 ) -> tuple[tuple[Tiling, Estimate], ...]:
     instructions: dict[str | None, Instruction] = {instruction.family: instruction for instruction in offered}
-    ranking = []
+    ranking, lowest = [], min(tiling.block_m for tiling in fit)
     for tiling in fit:
         tiles, seen = problem.tiles(tiling), set()
-        if tiling.block_m >= 4 * max(problem.rows + 2 * problem.spread, 4) and any(
-            other.block_m < tiling.block_m for other in fit
-        ):
+        if tiling.block_m > lowest and tiling.block_m >= 4 * max(problem.rows + 2 * problem.spread, 4):
             continue
         for split_k in splits:
             launch = launched(problem, tiling, split_k, target)
@@ -98,18 +96,12 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         return max(constant(expr, plan.request.expected_sizes), 1)
 
     rows, matrices = expected(plan.row_count), tuned.matrices
-    used = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes])))
-    each, spread = -(-rows // used), 0.0
-    if matrices.groups:  # as if each row picked its matrix at random
-        used = max(round(matrices.count * (1 - (1 - 1 / matrices.count) ** rows)), 1)
-        each = round(rows / used)
-    if least:
-        used, each = (max(used // 2, 1), max(rows // matrices.count // 2, 1)) if matrices.groups else (used, each)
+    if matrices.groups:
+        used, each, spread = _grouped_rows(rows, matrices.count, least)
     else:
-        grid = 1 << each.bit_length() >> 4 if matrices.groups else max(8, 1 << each.bit_length() >> 2)
-        grid = min(max(grid, 1), 128)
-        each = -(-each // grid) * grid
-        spread = math.sqrt(each * (1 - 1 / used)) if matrices.groups else 0.0
+        used, spread = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes]))), 0.0
+        each = -(-rows // used)
+        each = each if least else _round_up(each, bits=2, finest=8)
     both_scaled = bool(plan.recipes[0].scales) and tuned.source.scale is not None
     per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * tuned.instruction.sums_integers
     decode_steps = sum((recipe.steps + 3 * tuned.transposed) * len(recipe.registers) for recipe in plan.recipes)
@@ -129,6 +121,21 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         deals_runs=matrices.kind == "routed",
         depends_on_data=bool(matrices.groups),
     )
+
+
+def _grouped_rows(rows: int, count: int, least: bool) -> tuple[int, int, float]:
+    """If each row picks its matrix at random: how many get any, and the mean and deviation of their rows."""
+    used = max(round(count * (1 - (1 - 1 / count) ** rows)), 1)
+    if least:
+        return max(used // 2, 1), max(rows // count // 2, 1), 0.0
+    each = _round_up(round(rows / used), bits=4, finest=1)
+    return used, each, math.sqrt(each * (1 - 1 / used))
+
+
+def _round_up(rows: int, bits: int, finest: int) -> int:
+    """To that many leading bits, in steps of `finest` to 128."""
+    grid = min(max(1 << rows.bit_length() >> bits, finest), 128)
+    return -(-rows // grid) * grid
 
 
 def _pins(plan: Packed) -> dict[str, Pin]:

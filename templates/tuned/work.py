@@ -115,7 +115,7 @@ class Work:
 
     def _skipped(self, first: Expr, count: Expr) -> Expr:
         body, steps = self.body, self.context.steps
-        if self.context.tiling.block_m <= 32 or self.context.tuned.matrices.groups:
+        if self.band == 1 or self.context.tuned.matrices.groups:
             return Int(0)  # too few rows to matter, or too few blocks that read the same ones
         share = body.let("pace", op("max", self.share, 1), low=1)
         to_multiple = share - 1 - (first + share - 1) % share
