@@ -7,7 +7,6 @@ import importlib.metadata
 import importlib.util
 import json
 import platform
-import tempfile
 import threading
 from functools import cache
 from pathlib import Path
@@ -18,6 +17,7 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import DeviceSource, Program
 from garrison_dsl.toolchain import frontend, launcher
 from garrison_dsl.toolchain.cache import cached, lookup
+from garrison_dsl.toolchain.nvcc import run_nvcc
 from garrison_dsl.toolchain.tools import (
     INCLUDE_DIR,
     cuda_tool,
@@ -54,14 +54,10 @@ def is_built(program: Program, target: Target) -> bool:
 
 
 def assemble(program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
-    nvcc, (text, flags) = cuda_tool("nvcc"), _assembly(program, target, output)
+    text, flags = _assembly(program, target, output)
 
     def write(path: Path) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.cu").write_text(text)
-            run_tool(
-                [nvcc, *flags, "-ccbin", host_compiler(), f"-I{INCLUDE_DIR}", f"{folder}/kernel.cu", "-o", str(path)]
-            )
+        path.write_bytes(run_nvcc(text, flags))
 
     return cached(_assembly_key(text, flags), f".{output}", write)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from garrison_dsl.errors import error
 
 FORMAT_VERSION = 1
 CACHE_FIX = "set GARRISON_CACHE_DIR to a writable folder with free space"
+_LOADER_TOKEN = re.compile(r"\$(?:ORIGIN|LIB|PLATFORM)\b|\$\{(?:ORIGIN|LIB|PLATFORM)\}", re.ASCII)
 
 
 def cache_directory() -> Path:
@@ -19,9 +21,15 @@ def cache_directory() -> Path:
     shared = environment.get("TILELANG_CACHE_DIR") or environment.get("XDG_CACHE_HOME") or "~/.cache"
     base = Path(environment.get("GARRISON_CACHE_DIR") or Path(shared, "garrison"))
     try:
-        return base.expanduser() / f"v{FORMAT_VERSION}"
+        base = base.expanduser().absolute()  # a tool would take a leading - or @ for an option
     except RuntimeError:
         raise error(f"there is no home folder for the kernel cache {base}", CACHE_FIX) from None
+    except OSError:
+        raise error(f"the kernel cache {base} is relative to a folder that was deleted", CACHE_FIX) from None
+    if token := _LOADER_TOKEN.search(str(base)):
+        message = f"no library can be loaded from the kernel cache {base}: the system's loader replaces {token[0]}"
+        raise error(message, "set GARRISON_CACHE_DIR to a folder with another name")
+    return base / f"v{FORMAT_VERSION}"
 
 
 def lookup(key_parts: Sequence[str], suffix: str) -> Path | None:

@@ -15,6 +15,9 @@ from garrison_dsl.errors import error
 
 INCLUDE_DIR = Path(__file__).parent.parent / "templates" / "include"
 _PIP_PACKAGES = {"nvcc": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+# A warning of g++, clang, nvcc or ptxas, with the indented lines that quote its source.
+_WARNING = re.compile(r"^(?:(?:\S.*)?\bwarning(?: #\S+)? *:|Remark:).*(?:\n[ \t].*)*", re.MULTILINE)
+_MOST_LINES, _LONGEST_LINE = 20, 400
 
 
 def host_compiler() -> str:
@@ -36,18 +39,25 @@ def cuda_tool(name: str) -> str:
     raise error(f"{name} was not found", f"set CUDA_HOME to a CUDA toolkit, or run: pip install {_PIP_PACKAGES[name]}")
 
 
-def run_tool(command: list[str], input: str | None = None) -> str:
-    """What the tool prints on standard output."""
+def run_tool(command: list[str], input: str | None = None, environment: dict[str, str] | None = None) -> str:
+    """What the tool prints on standard output. `environment` is added to this process's."""
+    variables = os.environ | (environment or {})
     try:
-        done = subprocess.run(command, input=input, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, input=input, env=variables, capture_output=True, text=True, errors="replace")
     except OSError as cause:
         message = f"cannot start '{command[0]}': {cause.strerror}"
         raise error(message, "install it again, or name another in CXX or CUDA_HOME") from None
     if done.returncode:
-        report = "\n".join(done.stderr.strip().splitlines()[:20]) or f"its exit code was {done.returncode}"
+        report = _errors(done.stderr) or f"its exit code was {done.returncode}"
         fix = "check that the compiler works and that the disk has room; if so, report this with the spec"
         raise error(f"{Path(command[0]).name} failed:\n{report}", fix)
     return done.stdout
+
+
+def _errors(log: str) -> str:
+    """The start of a tool's log, without the warnings, which could crowd out the cause."""
+    lines = [line for line in _WARNING.sub("", log).splitlines() if line.strip()]
+    return "\n".join(line[:_LONGEST_LINE] for line in lines[:_MOST_LINES])
 
 
 @cache
