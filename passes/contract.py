@@ -17,18 +17,19 @@ from garrison_dsl.ir.expr import (
     Segment,
     Sum,
     op,
+    product,
     substitute,
     walk,
     with_sizes,
 )
 from garrison_dsl.ir.kernels import Definition, Tensor
 from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Number, Slot, Within, guarded
-from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Request, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show, show_tensor
 from garrison_dsl.ir.types import FLOAT32, FloatType, IntType
+from garrison_dsl.plan.results import Contracted, Elementwise, Gemm, Request
 
 
 def run(request: Request) -> Contracted:
@@ -48,8 +49,8 @@ def run(request: Request) -> Contracted:
 def verify(plan: Contracted) -> None:
     roots = [plan.epilogue.value, *(let.value for let in plan.lets)]
     for gemm in plan.gemms:
-        assert plan.column.name not in gemm.row_operand.indices
-        roots += [gemm.row_operand, gemm.column_operand]
+        assert plan.column.name not in gemm.a_operand.indices
+        roots += [gemm.a_operand, gemm.b_operand]
     assert not any(isinstance(each, Read | Sum | Index | FieldValue) for each in walk(*roots))
 
 
@@ -59,7 +60,7 @@ def describe(plan: Contracted) -> list[str]:
         lines += [f"rows: {_show_axes(*plan.rows) or 'one'}", f"column: {_show_axes(plan.column)}"]
     for number, gemm in enumerate(plan.gemms):
         lines.append(f"acc{number}: sum over {_show_axes(gemm.axis)}")
-        lines += [f"  row operand: {show(gemm.row_operand)}", f"  column operand: {show(gemm.column_operand)}"]
+        lines += [f"  row operand: {show(gemm.a_operand)}", f"  column operand: {show(gemm.b_operand)}"]
     return [*lines, f"epilogue: {show_elementwise(plan.epilogue)}"]
 
 

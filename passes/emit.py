@@ -8,9 +8,9 @@ from garrison_dsl.ir.expr import Expr, Int, Size, op
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import Slot
-from garrison_dsl.ir.plan import ORDER, Elementwise, Emitted, Packed, Scheduled, Tuned, extend
 from garrison_dsl.ir.program import Program, Scratch
 from garrison_dsl.ir.types import FLOAT32, INT32
+from garrison_dsl.plan.results import ORDER, Elementwise, Emitted, Packed, Scheduled, TensorCores, extend
 from garrison_dsl.templates import cpu, general
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.elementwise import elementwise_steps, needs_zeroes, scratch_for
@@ -33,8 +33,8 @@ def run(plan: Scheduled) -> Emitted:
         return extend(plan, Emitted, preparation=(), programs=(), scratch=(), zeroes_output=False)
     for number, let in enumerate(plan.lets):
         emitter.temporary(f"encode_let{number}", let)
-    if plan.tuned and plan.tuned.staging:
-        emitter.temporary("stage_rows", plan.tuned.staging)
+    if plan.tensor_cores and plan.tensor_cores.pre_pass:
+        emitter.temporary("stage_rows", plan.tensor_cores.pre_pass)
     zeroes_output = emitter.gemm() if plan.gemms else emitter.elementwise("encode_output", plan.epilogue)
     programs, scratch = tuple(emitter.programs), tuple(emitter.scratch)
     return extend(
@@ -54,7 +54,7 @@ def describe(plan: Emitted) -> list[str]:
 
 def group_reader(plan: Packed) -> Program | None:
     """Lists each step's group, for `prepare` to sort by."""
-    operand = plan.column_operands[0]
+    operand = plan.b_operands[0]
     if operand.group_index is None:
         return None
     tensor = Tensor(GROUPS, Format.plain(INT32, 1), (operand.along.extent,))
@@ -70,7 +70,7 @@ def packers(plan: Packed) -> tuple[Program, ...]:
 def _tensors(plan: Packed) -> dict[str, Tensor]:
     tensors = dict(plan.tensors)
     if plan.gemms:
-        tensors[ORDER] = Tensor(ORDER, Format.plain(INT32, 1), (plan.column_operands[0].along.extent,))
+        tensors[ORDER] = Tensor(ORDER, Format.plain(INT32, 1), (plan.b_operands[0].along.extent,))
     return tensors
 
 
@@ -111,9 +111,9 @@ class _Emitter:
     def _write(self, body: Body, output: Elementwise, fused: Encoding | None) -> Expr:
         """How many blocks the launch takes."""
         plan = self.plan
-        if plan.tuned:
-            kernel.write_gemm(body, plan, plan.tuned, output, fused)
-            self._tuned_scratch(plan.tuned)
+        if plan.tensor_cores:
+            kernel.write_gemm(body, plan, plan.tensor_cores, output, fused)
+            self._tuned_scratch(plan.tensor_cores)
             return Size(BLOCKS)
         if plan.path == "metal":
             from garrison_dsl.templates import metal
@@ -122,8 +122,8 @@ class _Emitter:
         (cpu if plan.path == "cpu" else general).write_gemm(body, plan, output)
         return block_count(plan)
 
-    def _tuned_scratch(self, tuned: Tuned) -> None:
+    def _tuned_scratch(self, tuned: TensorCores) -> None:
         shares_tiles, slot = op(">", Size(SPLIT_K), Int(1)), slot_bytes(len(self.plan.gemms), self.plan.tiling)
         self.scratch.append(Scratch(PARTIALS, shares_tiles * Size(BLOCKS) * slot))
-        if tuned.matrices.kind == "routed":
+        if tuned.matrices.kind == "gathered":
             self.scratch.append(Scratch(SORTED_ROWS, self.plan.row_count * 4))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from garrison_dsl.ir.plan import Emitted, Tuned
 from garrison_dsl.ir.text import show
-from garrison_dsl.passes.bounds import lower_bound
+from garrison_dsl.passes.schedule.bounds import lower_bound
 from garrison_dsl.passes.select import describe_carriers, scale_places
 from garrison_dsl.passes.unpack import describe_precision, describe_recipe
+from garrison_dsl.plan.results import Emitted, TensorCores
 from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
 
 _PATHS = {
-    "tuned": "tuned: prepared weights, decoded in registers, on tensor cores",
-    "general": "general: operands are read in place and multiplied in float32, without tensor cores",
+    "tensor-core": "tuned: prepared weights, decoded in registers, on tensor cores",
+    "simt": "general: operands are read in place and multiplied in float32, without tensor cores",
     "cpu": "cpu: operands are read in place and multiplied in float32, on all of torch's threads",
     "metal": "metal: operands are read in place, decoded to float32 and multiplied in one kernel",
     "elementwise": "elementwise: the kernel has no sum",
@@ -20,7 +20,7 @@ _ROWS = {
     "flat": "all rows meet one matrix",
     "batched": "each batch has its matrix",
     "ragged": "ragged groups, scheduled on the device from their offsets",
-    "routed": "each row names its matrix; blocks sort the rows on the device",
+    "gathered": "each row names its matrix; blocks sort the rows on the device",
 }
 
 
@@ -28,8 +28,8 @@ def explain(plan: Emitted) -> str:
     request = plan.request
     sizes = ", ".join(f"{name}={size}" for name, size in {**request.expected_sizes, **request.sizes}.items())
     rows = [("path", _PATHS[plan.path])]
-    if plan.tuned:
-        rows += _tuned(plan, plan.tuned)
+    if plan.tensor_cores:
+        rows += _tuned(plan, plan.tensor_cores)
     elif plan.gemms:
         rows += [
             ("instruction", _float32_instruction(plan)),
@@ -48,7 +48,7 @@ def explain(plan: Emitted) -> str:
     return "\n".join([head, *(f"  {label + ':':13}{text}" for label, text in rows)])
 
 
-def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
+def _tuned(plan: Emitted, tuned: TensorCores) -> list[tuple[str, str]]:
     instruction = next(each for each in tuned.instructions if each.family == plan.tiling.family)
     rows = [
         ("instruction", instruction.opcode(plan.tiling.block_m)),
@@ -61,12 +61,12 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
         rows.append(("rejected", "recipes that fold scales: those are exact only if the scales lie in a narrow range"))
     if tuned.promotion:
         rows.append(("promotion", f"partial sums join the float32 total every {tuned.promotion} products"))
-    if plan.column_operands[0].group_index is not None:
-        rows.append(("order", f"sorted by {show(plan.column_operands[0].group_index)}"))
-    staged = "; staged first, as they are not stored as aligned runs of the carrier" * bool(tuned.staging)
+    if plan.b_operands[0].group_index is not None:
+        rows.append(("order", f"sorted by {show(plan.b_operands[0].group_index)}"))
+    staged = "; staged first, as they are not stored as aligned runs of the carrier" * bool(tuned.pre_pass)
     rows += [
         ("rows", _ROWS[tuned.matrices.kind] + staged),
-        ("tiling", f"{plan.tiling}, on {plan.tiling.blocks} blocks"),
+        ("tiling", f"{plan.tiling}, on {plan.tiling.ctas} blocks"),
     ]
     (picked, estimate), bound = plan.ranking[0], lower_bound(plan)
     if plan.tiling == picked:
@@ -83,10 +83,14 @@ def _tuned(plan: Emitted, tuned: Tuned) -> list[tuple[str, str]]:
 def _float32_instruction(plan: Emitted) -> str:
     if plan.path != "metal":
         return "float32 multiply-add"
-    from garrison_dsl.passes import metal_schedule
+    from garrison_dsl.passes.schedule import metal as metal_schedule
 
     return metal_schedule.instruction(plan.tiling)
 
 
 def _why_not_fused(plan: Emitted) -> str:
-    return "elements that share a scale lie in different tiles" if plan.tuned else "only the tuned kernel encodes it"
+    return (
+        "elements that share a scale lie in different tiles"
+        if plan.tensor_cores
+        else "only the tuned kernel encodes it"
+    )

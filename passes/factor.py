@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from garrison_dsl.ir.expr import Expr, Int, Op, Real, Segment, op, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, Op, Real, Segment, op, product, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Guarded, Slot, Within
 from garrison_dsl.ir.numbers import is_constant
-from garrison_dsl.ir.plan import ORDER, Contracted, Factored, Form, Gemm, Operand, extend, product
 from garrison_dsl.ir.ranges import interval
-from garrison_dsl.ir.simplify import grain, simplify
+from garrison_dsl.ir.simplify import group_size, simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import INT32
 from garrison_dsl.passes.contract import factors_of
+from garrison_dsl.plan.results import ORDER, Contracted, Factored, Form, Gemm, Operand, extend
 
 SHORTEST_RUN = 8  # a tensor-core register never spans two aligned runs of eight
 CARRIER_BITS = 16
@@ -23,15 +23,15 @@ def run(plan: Contracted) -> Factored:
     columns = tuple(_column_operand(plan, gemm) for gemm in plan.gemms)
     rows = []
     for gemm, column in zip(plan.gemms, columns):
-        value = gemm.row_operand
+        value = gemm.a_operand
         if column.group_index is not None and column.along == gemm.axis:
             value = substitute(value, {gemm.axis: sorted_position(gemm.axis)})
         rows.append(_split(value, gemm.axis, gemm.axis))
-    return extend(plan, Factored, row_operands=tuple(rows), column_operands=columns)
+    return extend(plan, Factored, a_operands=tuple(rows), b_operands=columns)
 
 
 def verify(plan: Factored) -> None:
-    for gemm, *operands in zip(plan.gemms, plan.row_operands, plan.column_operands, strict=True):
+    for gemm, *operands in zip(plan.gemms, plan.a_operands, plan.b_operands, strict=True):
         for operand in operands:
             assert not any(gemm.axis.name in each.indices for each in (operand.guard, *operand.outer))
             assert not operand.form or all(is_coarse(scale, operand.along) for scale in operand.form.scales)
@@ -39,7 +39,7 @@ def verify(plan: Factored) -> None:
 
 def describe(plan: Factored) -> list[str]:
     lines = []
-    for number, operands in enumerate(zip(plan.row_operands, plan.column_operands)):
+    for number, operands in enumerate(zip(plan.a_operands, plan.b_operands)):
         for side, operand in zip(("row", "column"), operands):
             lines.append(f"acc{number} {side} operand, along {operand.along.name}:")
             lines += [f"  {line}" for line in _describe_operand(operand)]
@@ -57,13 +57,13 @@ def _describe_operand(operand: Operand) -> Iterator[str]:
         parts = [("zero", form.zero), *(("scale", scale) for scale in form.scales), ("offset", form.offset)]
         for role, part in parts:
             if part is not None:
-                yield f"{role}: {show(part)}, grain {grain(part, operand.along) or 'whole'}"
+                yield f"{role}: {show(part)}, grain {group_size(part, operand.along) or 'whole'}"
     yield from (f"scale: {show(factor)}, grain whole" for factor in operand.late)
     yield from (f"constant along the sum: {show(factor)}" for factor in operand.outer)
 
 
 def is_coarse(expr: Expr, axis: Axis) -> bool:
-    return grain(expr, axis) % SHORTEST_RUN == 0
+    return group_size(expr, axis) % SHORTEST_RUN == 0
 
 
 def code_bits(code: Expr) -> int:
@@ -92,13 +92,13 @@ def _column_operand(plan: Contracted, gemm: Gemm) -> Operand:
 
 def _sorted(plan: Contracted, gemm: Gemm, along: Axis) -> Operand:
     """Where a stored index gives each step its group, sorting by it makes the groups regular runs."""
-    operand = _split(gemm.column_operand, gemm.axis, along)
+    operand = _split(gemm.b_operand, gemm.axis, along)
     found = _group_index(plan, operand)
     if found is None or plan.request.trust != "recipe" or not plan.request.prepared:
         return operand
     index, group = found
     moved: dict[Expr, Expr] = {} if plan.request.groups_in_order else {along: sorted_position(along)}
-    regular = _split(simplify(substitute(gemm.column_operand, {**moved, index: along // group})), gemm.axis, along)
+    regular = _split(simplify(substitute(gemm.b_operand, {**moved, index: along // group})), gemm.axis, along)
     if (regular.outer, regular.late) != (operand.outer, operand.late):
         return operand
     return replace(regular, unsorted=substitute(operand.value, moved), group_index=index if moved else None)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from garrison_dsl.ir.plan import Emitted, Request
 from garrison_dsl.passes import contract, emit, factor, pack, schedule, select, unpack
+from garrison_dsl.plan.results import Emitted, Request
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from garrison_dsl.ir.addresses import locate
 from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Register, Slot, Var, Within
-from garrison_dsl.ir.plan import Elementwise, Gemm, Scheduled
-from garrison_dsl.ir.simplify import grain, simplify
+from garrison_dsl.ir.simplify import group_size, simplify
+from garrison_dsl.plan.results import Elementwise, Gemm, Scheduled
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.in_place import Tile, tiles
 
@@ -44,7 +44,7 @@ def _panel(body: Body, tile: Tile, gemm: Gemm, first: Expr, depth: int, rows: st
     with body.loop("row", tile.rows) as row:
         _decode(
             body,
-            gemm.row_operand,
+            gemm.a_operand,
             gemm.axis,
             lambda k: tile.row_value(gemm, row, first + k),
             depth,
@@ -57,7 +57,7 @@ def _panel(body: Body, tile: Tile, gemm: Gemm, first: Expr, depth: int, rows: st
             column = tile.column(body, group * PANEL_COLUMNS + j)
             _decode(
                 body,
-                gemm.column_operand,
+                gemm.b_operand,
                 gemm.axis,
                 lambda k: tile.column_value(gemm, column, first + k),
                 depth,
@@ -77,13 +77,13 @@ def _decode(
     body: Body, operand: Expr, axis: Axis, value: Callable[[Expr], Expr], depth: int, panel: str, start: Expr
 ) -> None:
     """Scales are computed once for a run, and a step takes whole bytes of codes, so that the loop vectorizes."""
-    grains = [grain(slot, axis) for slot in walk(operand) if isinstance(slot, Slot)]
+    grains = [group_size(slot, axis) for slot in walk(operand) if isinstance(slot, Slot)]
     run = math.gcd(256, *(each for each in grains if each % LANES == 0))
     if whole := depth // run * run:
         any_step = Axis("$k", Int(whole))
         general = value(any_step)
         slots = (each for each in walk(general) if isinstance(each, Slot) and each.type.bits < 8)
-        arrays = {slot: _look_up(body, slot, any_step) for slot in slots if grain(slot, any_step) % LANES}
+        arrays = {slot: _look_up(body, slot, any_step) for slot in slots if group_size(slot, any_step) % LANES}
         together = max((8 // math.gcd(8, slot.type.bits) for slot, array in arrays.items() if not array), default=1)
         with body.loop("run", whole // run) as number, body.loop("step", run // together) as step:
             values = {}

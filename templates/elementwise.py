@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Encoded, Expr, Int, Reduce, Round, op, substitute, walk
+from garrison_dsl.ir.expr import Encoded, Expr, Int, Reduce, Round, op, product, substitute, walk
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import Axis, Pointer, Register, Slot, Var, field_key, real, word
-from garrison_dsl.ir.plan import Elementwise, product
 from garrison_dsl.ir.program import Program, Scratch
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.types import INT64
+from garrison_dsl.plan.results import Elementwise
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.conversions import load
 from garrison_dsl.templates.encoding import CHUNK, Encoding

@@ -6,13 +6,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from garrison_dsl.ir.addresses import flat_index
-from garrison_dsl.ir.expr import Encoded, Expr, FieldValue, Index, Int, Op, Reduce, Round, op, rewrite, substitute, walk
+from garrison_dsl.ir.expr import (
+    Encoded,
+    Expr,
+    FieldValue,
+    Index,
+    Int,
+    Op,
+    Reduce,
+    Round,
+    op,
+    product,
+    rewrite,
+    substitute,
+    walk,
+)
 from garrison_dsl.ir.formats import Assignment, Field
 from garrison_dsl.ir.lowered import Axis, Slot, Var, real
-from garrison_dsl.ir.plan import Elementwise, product
 from garrison_dsl.ir.ranges import interval
-from garrison_dsl.ir.simplify import Linear, at, grain, simplify
+from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
 from garrison_dsl.ir.storage import Storage
+from garrison_dsl.plan.results import Elementwise
 
 CHUNK = 8  # elements that a thread takes at a time: whole bytes at any width
 
@@ -90,7 +104,7 @@ def _run(slot: Slot, axes: Sequence[Axis]) -> Expr | None:
     if not axes or any(isinstance(each, Encoded) for each in walk(slot)):
         return None
     *rows, last = axes
-    length = grain(slot, last)
+    length = group_size(slot, last)
     if length % CHUNK:
         return None
     if not length:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Expr, op, substitute
+from garrison_dsl.ir.expr import Expr, op, product, substitute
 from garrison_dsl.ir.lowered import Accumulator, Var, Within, guarded
-from garrison_dsl.ir.plan import Contracted, Elementwise, Gemm, Scheduled, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.plan.results import Contracted, Elementwise, Gemm, Scheduled
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.store import store_elements
 
@@ -31,11 +31,11 @@ class Tile:
     first_column: Expr
 
     def row_value(self, gemm: Gemm, row: Expr, step: Expr) -> Expr:
-        return self._operand(gemm, gemm.row_operand, step, _row_places(self.plan, self.first_row + row))
+        return self._operand(gemm, gemm.a_operand, step, _row_places(self.plan, self.first_row + row))
 
     def column_value(self, gemm: Gemm, column: Expr, step: Expr) -> Expr:
         places = {**_row_places(self.plan, self.first_row), self.plan.column: column}
-        return self._operand(gemm, gemm.column_operand, step, places)
+        return self._operand(gemm, gemm.b_operand, step, places)
 
     def column(self, body: Body, offset: Expr) -> Expr:
         """Past the edge, the last column is computed again and not stored."""
@@ -63,7 +63,7 @@ def tiles(body: Body, plan: Scheduled) -> Generator[Tile]:
     first_column = body.let("tile_column", block % across) * tiling.block_n
     first_row = body.let("first_row", block // across * tiling.block_m, interval(plan.row_count)[1] - 1)
     rows = body.let("rows", op("min", plan.row_count - first_row, tiling.block_m))
-    keys = list(dict.fromkeys(key for gemm in plan.gemms for key in matrix_keys(plan, gemm.column_operand)))
+    keys = list(dict.fromkeys(key for gemm in plan.gemms for key in matrix_keys(plan, gemm.b_operand)))
     if not keys:
         yield Tile(plan, first_row, rows, first_column)
         return

@@ -17,7 +17,7 @@ def instruction_source(instruction: Instruction, block_m: int) -> str:
 
 def descriptor(instruction: Instruction, block_m: int) -> int:
     """tcgen05's description of a product of 128 by `block_m`, both operands dense along the sum."""
-    types = _FORMAT_CODES[instruction.column_carrier] << 7 | _FORMAT_CODES[instruction.row_carrier] << 10
+    types = _FORMAT_CODES[instruction.a_type] << 7 | _FORMAT_CODES[instruction.b_type] << 10
     shape = block_m // 8 << 17 | 128 // 16 << 24
     if instruction.scale:
         return types | shape | 1 << 23  # scales are E8M0

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from garrison_dsl.ir.addresses import Location, locate
 from garrison_dsl.ir.expr import Expr, Int
 from garrison_dsl.ir.lowered import Call, Code, Slot, word
-from garrison_dsl.ir.plan import Elementwise
 from garrison_dsl.ir.simplify import Linear, simplify
+from garrison_dsl.plan.results import Elementwise
 from garrison_dsl.templates.body import Body
 
 

@@ -8,7 +8,9 @@ from support.command import ROOT
 
 LAYERS = [
     {"errors"},
-    {"ir", "hardware", "layout"},
+    {"ir", "layout"},
+    {"hardware"},
+    {"plan"},
     {"templates"},
     {"passes", "language"},
     {"tensors", "toolchain"},

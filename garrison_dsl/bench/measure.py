@@ -15,8 +15,8 @@ from tqdm import tqdm
 from garrison_dsl.bench.peers import Layer, Peer, peers_for
 from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
-from garrison_dsl.ir.plan import Request
-from garrison_dsl.passes.bounds import lower_bound
+from garrison_dsl.passes.schedule.bounds import lower_bound
+from garrison_dsl.plan.results import Request
 from garrison_dsl.reference import compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel
@@ -97,7 +97,7 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
             name: replace(entry, microseconds=time, host_microseconds=host_microseconds(calls) if on_host else None)
             for (name, (entry, calls)), time in zip(contenders.items(), times)
         }
-        on_own_hardware = plan.tuned and not plan.request.target.assembled_for
+        on_own_hardware = plan.tensor_cores and not plan.request.target.assembled_for
         bound = lower_bound(plan).microseconds if on_own_hardware else None
         yield Result(job.name, sizes, entries, left_out, stored, held, plan.path, str(plan.tiling), bound)
 

@@ -16,8 +16,8 @@ from garrison_dsl.cli.output_files import check_writable, write_whole
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.kernels import Kernel
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.language import load_module, loads_module
+from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
 
 JSON_VERSION = 1

@@ -12,7 +12,7 @@ from garrison_dsl.cli.progress import progress
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target, target_of_capability
 from garrison_dsl.ir.kernels import Kernel
-from garrison_dsl.ir.plan import Emitted
+from garrison_dsl.plan.results import Emitted
 from garrison_dsl.reference import Comparison, compare
 from garrison_dsl.runtime import kernel as runtime
 from garrison_dsl.runtime.machine import Machine, machine_for
@@ -82,6 +82,6 @@ def device_for(target: Target | None, fix: str = _EMULATE) -> torch.device:
 
 
 def _path(plan: Emitted) -> str:
-    if plan.tuned or plan.path == "metal":
+    if plan.tensor_cores or plan.path == "metal":
         return f"{plan.path}, {plan.tiling}"
     return "; ".join([plan.path, *(f"not {each.what}: {each.why}" for each in plan.rejections)])

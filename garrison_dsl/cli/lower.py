@@ -8,11 +8,11 @@ from garrison_dsl.cli import options
 from garrison_dsl.cli.progress import progress
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.text import show_format, show_kernel
 from garrison_dsl.language import Module, parse, read_source, resolve, show_tree
 from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
 from garrison_dsl.toolchain import build, frontend
 

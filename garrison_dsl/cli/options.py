@@ -10,11 +10,11 @@ from garrison_dsl.cli.gpu import choose_target
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.ir.kernels import Kernel
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.language import Module, check_kernel_at
 from garrison_dsl.language.sizes import sizes_in
 from garrison_dsl.passes.pipeline import lower_through
 from garrison_dsl.passes.select import weight_names
+from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
 
 DEFAULT_STATIC, DEFAULT_ROWS, DEFAULT_MATRICES = 1024, 16, 4

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
                 inputs = random_inputs(kernel, sizes, 0, device)
                 _, plan, comparison = run_and_compare(kernel, inputs, weights, target if arguments.emulate else None)
             passed = comparison.ok and comparison.relative_error < NORM_LIMIT
-            how = plan.tuned.instruction.opcode() if plan.tuned else plan.path
+            how = plan.tensor_cores.instruction.opcode() if plan.tensor_cores else plan.path
             report = f"relative error {comparison.relative_error:.1e}  {how}" if passed else str(comparison)
         except Error as problem:
             passed, report = False, str(problem)

@@ -62,7 +62,7 @@ def _tune(arguments: argparse.Namespace) -> bool:
     machine = execution.machine_of(request.target)
     trial = Trial(machine, replace(request, target=machine.target))
     plan, name = trial.plan(), request.kernel.name
-    if plan.tuned is None:
+    if plan.tensor_cores is None:
         raise error(f"'{name}' does not take the tuned path", "`garrison explain` says why")
     key = records.Key.of(machine.name, plan)
     if arguments.replay:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from garrison_dsl.export.interface import ALIGNMENT, Argument, Interface, Variant
-from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, constant, op, substitute
+from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, constant, op, product, substitute
 from garrison_dsl.ir.lowered import MOST_INDEX, Register
-from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
-from garrison_dsl.ir.plan import ORDER, product
 from garrison_dsl.ir.program import Program, Scratch
 from garrison_dsl.ir.types import BFLOAT16, ElementType, IntType
 from garrison_dsl.passes.emit import GROUPS
+from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
+from garrison_dsl.plan.results import ORDER
 from garrison_dsl.templates.packer import FAULTS
 from garrison_dsl.templates.tuned.work import SPLIT_K
 from garrison_dsl.templates.writer import BLOCKS
@@ -69,10 +69,10 @@ class _Writer:
         yield _must(f"call.clear({places[FAULTS]}, 4)")
         if interface.group_reader:
             yield from self._launch(interface.group_reader, {**places, GROUPS: places[ORDER]}, {})
-            yield _must(f"call.sort_groups({places[ORDER]}, {constant(plan.column_operands[0].along.extent)})")
+            yield _must(f"call.sort_groups({places[ORDER]}, {constant(plan.b_operands[0].along.extent)})")
         for program in plan.preparation:
             yield from self._launch(program, places, {})
-        serious = RECIPE_FAILS | CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * any(each.late for each in plan.column_operands)
+        serious = RECIPE_FAILS | CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * any(each.late for each in plan.b_operands)
         yield "int faults = 0;"
         yield _must(f"call.read(&faults, {places[FAULTS]}, 4)")
         why = "some weights are not finite or are outside this kernel's range; export it with --in-place"
@@ -121,10 +121,10 @@ class _Writer:
 
     def _launch_sizes(self, variant: Variant) -> dict[Expr, Expr]:
         plan, tiling = variant.plan, variant.plan.tiling
-        if plan.tuned is None:
+        if plan.tensor_cores is None:
             return {}
-        blocks: Expr = Int(plan.request.target.processors * tiling.resident)
-        if plan.tuned.matrices.kind == "flat":
+        blocks: Expr = Int(plan.request.target.sm_count * tiling.ctas_per_sm)
+        if plan.tensor_cores.matrices.kind == "flat":
             tiles = op("cdiv", plan.row_count, tiling.block_m) * op("cdiv", plan.column.extent, tiling.block_n)
             blocks = op("min", blocks, tiles * tiling.split_k)
         return {Size(BLOCKS): blocks, Size(SPLIT_K): Int(tiling.split_k)}

@@ -10,15 +10,16 @@ from typing import Any
 
 from garrison_dsl.export.entry_points import SIGNATURE, entry_points, program_symbol, usages
 from garrison_dsl.export.interface import Argument, Interface, interface_of
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.text import show
+from garrison_dsl.plan.results import Request
 from garrison_dsl.toolchain import build
 from garrison_dsl.toolchain.launcher import ENTRY
 from garrison_dsl.toolchain.parallel import build_all
 from garrison_dsl.toolchain.tools import host_compiler, run_tool
 
 MANIFEST_VERSION = 1
+_STORED_PATHS = {"tensor-core": "tuned", "simt": "general"}  # as version 1 spells them
 
 
 def export(request: Request) -> dict[str, bytes]:
@@ -80,7 +81,7 @@ def _manifest(interface: Interface) -> dict[str, Any]:
         "kernel": request.kernel.name,
         "target": request.target.name,
         "evidence": request.target.evidence,
-        "path": interface.plan.path,
+        "path": _STORED_PATHS.get(interface.plan.path, interface.plan.path),
         "static_sizes": dict(request.sizes),
         "dynamic_sizes": list(interface.sizes),
         "weights": described(interface.weights),

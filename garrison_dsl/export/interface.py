@@ -9,7 +9,6 @@ from garrison_dsl.errors import Error, error
 from garrison_dsl.ir.expr import Expr, Size, constant
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import field_key
-from garrison_dsl.ir.plan import ORDER, Emitted, Request, Scheduled
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.simplify import Linear, simplify
 from garrison_dsl.ir.storage import Storage
@@ -18,6 +17,7 @@ from garrison_dsl.ir.types import ElementType, IntType
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes import emit, schedule
 from garrison_dsl.passes.pipeline import PASSES, lower_through
+from garrison_dsl.plan.results import ORDER, Emitted, Request, Scheduled
 from garrison_dsl.templates.packer import FAULTS
 
 ALIGNMENT = 256
@@ -72,19 +72,19 @@ class Interface:
 def interface_of(request: Request) -> Interface:
     _check_all_sizes(request)
     scheduled = lower_through(request, "schedule")
-    if scheduled.tuned and scheduled.tuned.folds_scales:
+    if scheduled.tensor_cores and scheduled.tensor_cores.folds_scales:
         # Trained scales can lie too far apart to be folded, and an exported packer could not fall back.
         scheduled = lower_through(replace(request, may_fold=False), "schedule")
     variants = _variants(scheduled)
     plan = variants[0].plan
-    reader = emit.group_reader(plan) if plan.tuned else None
+    reader = emit.group_reader(plan) if plan.tensor_cores else None
     every = [each for argument in request.kernel.arguments for each in _stored(plan.tensors[argument.name], request)]
     packing = {each.key for program in (*plan.preparation, *filter(None, [reader])) for each in program.parameters}
     running = {each.key for variant in variants for program in variant.plan.programs for each in program.parameters}
     inputs = tuple(each for each in every if each.key in running or each.key not in packing)
     outputs = tuple(_stored(plan.epilogue.tensor, request))
     lengths = (
-        {FAULTS: 4, ORDER: 4 * constant(plan.column_operands[0].along.extent) * bool(reader)} if plan.tuned else {}
+        {FAULTS: 4, ORDER: 4 * constant(plan.b_operands[0].along.extent) * bool(reader)} if plan.tensor_cores else {}
     )
     lengths.update({packing.key: packing.bytes for packing in plan.packings})
     starts = list(itertools.accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in lengths.values()), initial=0))
@@ -102,7 +102,7 @@ def _variants(plan: Scheduled) -> tuple[Variant, ...]:
     chosen = []
     for count in _PROBED_ROWS if first else [1]:
         wanted = schedule.for_sizes(plan, {**sizes, **({first: count} if first else {})})
-        chosen.append((constant(plan.row_count, wanted.request.expected_sizes), replace(wanted.tiling, blocks=0)))
+        chosen.append((constant(plan.row_count, wanted.request.expected_sizes), replace(wanted.tiling, ctas=0)))
     runs = [(tiling, list(run)[-1][0]) for tiling, run in itertools.groupby(chosen, lambda each: each[1])]
     limits = [*(rows for _, rows in runs[:-1]), None]
     return tuple(Variant(rows, PASSES["emit"](replace(plan, tiling=tiling))) for rows, (tiling, _) in zip(limits, runs))

@@ -23,14 +23,14 @@ class BlockScale:
     """The instruction itself multiplies each `grain` products by one scale of each operand. It ignores their signs."""
 
     type: FloatType
-    grain: int
+    group_size: int
 
 
 @dataclass(frozen=True)
 class Instruction:
     family: Family
-    column_carrier: Carrier
-    row_carrier: Carrier
+    a_type: Carrier
+    b_type: Carrier
     bits: int  # the room that an element takes, in registers and in shared memory
     macs_per_clock: int  # of one multiprocessor
     accumulator_bits: int = 24  # of precision, while products are added inside the tensor core
@@ -38,8 +38,8 @@ class Instruction:
     scale: BlockScale | None = None
 
     def __post_init__(self) -> None:
-        assert max(self.column_carrier.bits, self.row_carrier.bits) <= self.bits
-        assert self.scale is None or self.k % self.scale.grain == 0
+        assert max(self.a_type.bits, self.b_type.bits) <= self.bits
+        assert self.scale is None or self.k % self.scale.group_size == 0
 
     @property
     def k(self) -> int:
@@ -47,7 +47,7 @@ class Instruction:
 
     @property
     def sums_integers(self) -> bool:
-        return isinstance(self.column_carrier, IntType)
+        return isinstance(self.a_type, IntType)
 
     @property
     def scale_depth(self) -> int:
@@ -72,7 +72,7 @@ class Instruction:
 
     def opcode(self, block_m: int | str = "N") -> str:
         total = "s32" if self.sums_integers else "f32"
-        types = f"{total}.{PTX_NAMES[self.column_carrier]}.{PTX_NAMES[self.row_carrier]}"
+        types = f"{total}.{PTX_NAMES[self.a_type]}.{PTX_NAMES[self.b_type]}"
         kind = f".kind::{self.kind}{'.block_scale' * bool(self.scale)}" if self.kind else ""
         if self.family == "tcgen05":
             return f"tcgen05.mma.cta_group::1{kind}"
@@ -80,7 +80,7 @@ class Instruction:
             return f"wgmma.mma_async.sync.aligned.{self.shape(block_m)}.{types}"
         if self.scale is None:
             return f"mma.sync.aligned{kind}.{self.shape()}.row.col.{types}.{total}"
-        vector, scale = f"scale_vec::{self.k // self.scale.grain}X", _SCALE_NAMES[self.scale.type]
+        vector, scale = f"scale_vec::{self.k // self.scale.group_size}X", _SCALE_NAMES[self.scale.type]
         return f"mma.sync.aligned{kind}.{vector}.{self.shape()}.row.col.{types}.{total}.{scale}"
 
 

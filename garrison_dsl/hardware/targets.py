@@ -18,13 +18,13 @@ class Target:
     capability: int = 0  # 90 for SM90
     arch: str = ""  # as nvcc spells it
     instructions: tuple[Instruction, ...] = field(default=(), repr=False)
-    bulk_copies: bool = False  # a copy engine for whole tiles
-    moves_registers: bool = False  # between the warpgroups of a block
+    has_tma: bool = False  # a copy engine for whole tiles
+    has_setmaxnreg: bool = False  # between the warpgroups of a block
     converts_fp8: bool = False
     shared_bytes: int = 0  # of one multiprocessor; each resident block costs 1 KiB of it
     registers: int = 64 * KIB
     threads: int = 2048
-    processors: int = 1  # the runtime puts the device's own count here
+    sm_count: int = 1  # the runtime puts the device's own count here
     clocks_per_us: float = 1700
     dram_bytes_per_us: float = 1e6
     assembled_for: str = ""  # a later chip that is to run this target's code
@@ -35,38 +35,38 @@ _AMPERE = wide("mma", 1024) + integer("mma", 2048)
 _ADA = wide("mma", 256) + integer("mma", 1024) + fp8("mma", 512, accumulator_bits=14)
 _HOPPER = wide("wgmma", 2048) + integer("wgmma", 4096) + fp8("wgmma", 4096, accumulator_bits=14)
 
-_SM80 = Target("sm80", "cuda", 80, "sm_80", _AMPERE, shared_bytes=164 * KIB, processors=108, clocks_per_us=1400)
+_SM80 = Target("sm80", "cuda", 80, "sm_80", _AMPERE, shared_bytes=164 * KIB, sm_count=108, clocks_per_us=1400)
 _SM86 = Target("sm86", "cuda", 86, "sm_86", wide("mma", 256) + integer("mma", 1024), shared_bytes=100 * KIB)
 _ROWS = (
     Target("cpu", "cpu", evidence="ran on hardware"),
     replace(_SM80, dram_bytes_per_us=1.7e6),
-    replace(_SM86, threads=1536, processors=82, dram_bytes_per_us=0.85e6),
+    replace(_SM86, threads=1536, sm_count=82, dram_bytes_per_us=0.85e6),
     Target(
         *("sm89", "cuda", 89, "sm_89", _ADA),
         converts_fp8=True,
         shared_bytes=100 * KIB,
         threads=1536,
-        processors=128,
+        sm_count=128,
         clocks_per_us=2500,
         dram_bytes_per_us=0.92e6,
     ),
     Target(
         *("sm90", "cuda", 90, "sm_90a", _HOPPER + wide("mma", 1280) + integer("mma", 2560)),
-        bulk_copies=True,
-        moves_registers=True,
+        has_tma=True,
+        has_setmaxnreg=True,
         converts_fp8=True,
         shared_bytes=228 * KIB,
-        processors=132,
+        sm_count=132,
         dram_bytes_per_us=3.0e6,
         evidence="ran on hardware",
     ),
     Target(
         *("sm100", "cuda", 100, "sm_100a", tensor_memory(4096) + integer("tcgen05", 8192, "i8")),
-        bulk_copies=True,
-        moves_registers=True,
+        has_tma=True,
+        has_setmaxnreg=True,
         converts_fp8=True,
         shared_bytes=228 * KIB,
-        processors=148,
+        sm_count=148,
         dram_bytes_per_us=7.0e6,
     ),
     Target(
@@ -80,7 +80,7 @@ _ROWS = (
         converts_fp8=True,
         shared_bytes=100 * KIB,
         threads=1536,
-        processors=170,
+        sm_count=170,
         clocks_per_us=2400,
         dram_bytes_per_us=1.6e6,
     ),

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from garrison_dsl.ir.expr import Expr, Int, Op
+from garrison_dsl.ir.expr import Expr, Int, Op, product
 from garrison_dsl.ir.formats import Struct
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import Slot, field_key
-from garrison_dsl.ir.plan import product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import Linear, simplify
 from garrison_dsl.ir.storage import Storage

@@ -327,6 +327,10 @@ def chain(name: str, operands: Sequence[Expr]) -> Expr:
     return reduce(partial(op, name), operands)
 
 
+def product(*factors: Expr) -> Expr:
+    return chain("*", factors) if factors else Int(1)
+
+
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node once, children before their parents."""
     seen: set[Expr] = set()

@@ -160,7 +160,7 @@ def is_constant_over(expr: Expr, axis: Axis, run: int) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def grain(expr: Expr, axis: Axis) -> int:
+def group_size(expr: Expr, axis: Axis) -> int:
     """The longest aligned run of the axis over which the expression is constant; 0 if it never varies."""
     if axis.name not in expr.indices:
         return 0

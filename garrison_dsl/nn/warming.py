@@ -12,10 +12,10 @@ from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.ir.program import Program
 from garrison_dsl.nn.base import QuantizedLayer, quantized_layers
 from garrison_dsl.nn.kernels import FLOATS, kernel_for
+from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
@@ -101,7 +101,7 @@ class _Call:
             return ()
         expected = {name: 1 for name in kernel.sizes if name not in sizes}
         request = Request(kernel, self.target, sizes, expected, frozenset({"w"}))
-        return plans.packers(request) if plans.packed(request).tuned else ()
+        return plans.packers(request) if plans.packed(request).tensor_cores else ()
 
     def programs(self) -> tuple[Program, ...]:
         kernel = self._kernel()

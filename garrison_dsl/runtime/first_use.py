@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.ir.plan import Emitted
 from garrison_dsl.language import check_kernel_at
+from garrison_dsl.plan.results import Emitted
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.runtime.trial import Trial
 from garrison_dsl.toolchain.cache import cached

@@ -10,9 +10,9 @@ import torch
 from garrison_dsl import tensors
 from garrison_dsl.ir import formats, kernels
 from garrison_dsl.ir.expr import Index, Read, Size, walk
-from garrison_dsl.ir.plan import Emitted, Request
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16, FLOAT32, FloatType
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for

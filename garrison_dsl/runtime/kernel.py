@@ -13,10 +13,10 @@ from garrison_dsl import reference
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
-from garrison_dsl.ir.plan import Emitted, Request
-from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
+from garrison_dsl.plan.results import Emitted, Request
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.formats import Format

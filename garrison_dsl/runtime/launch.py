@@ -11,9 +11,9 @@ import torch
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import constant
 from garrison_dsl.ir.lowered import MOST_INDEX, field_key
-from garrison_dsl.ir.plan import Emitted
 from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.storage import Storage
+from garrison_dsl.plan.results import Emitted
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.templates.tuned.work import SPLIT_K
 from garrison_dsl.templates.writer import BLOCKS
@@ -81,7 +81,7 @@ class Step:
 class Call:
     def __init__(self, machine: Machine, plan: Emitted, sizes: Mapping[str, int], format: Format) -> None:
         self.device, tiling = machine.device, plan.tiling
-        output, known = plan.epilogue.tensor, {**sizes, BLOCKS: tiling.blocks, SPLIT_K: tiling.split_k}
+        output, known = plan.epilogue.tensor, {**sizes, BLOCKS: tiling.ctas, SPLIT_K: tiling.split_k}
         self._format, self._shape = format, tuple(constant(size, sizes) for size in output.shape)
         if math.prod(self._shape[:-1]) > MOST_INDEX:
             raise error(f"a call is limited to {MOST_INDEX} rows", "split the batch")

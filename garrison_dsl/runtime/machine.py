@@ -54,7 +54,7 @@ def machine_for(device: torch.device, wanted: Target | None = None) -> Machine:
     if not 0 < wanted.capability < own.capability or wanted.arch.endswith("a"):
         fix = f"use its own target, {own.name}, or emulate {wanted.name} on the CPU"
         raise error(f"{device} cannot run {wanted.name}'s code", fix)
-    return Machine(device, replace(wanted, assembled_for=own.arch.removesuffix("a"), processors=own.processors))
+    return Machine(device, replace(wanted, assembled_for=own.arch.removesuffix("a"), sm_count=own.sm_count))
 
 
 @cache
@@ -80,7 +80,7 @@ def _target_of(device: torch.device) -> Target:
     # Cards of one target differ in their memory: an H200 has 1.4 times an H100's bandwidth.
     peak = getattr(properties, "memory_clock_rate", 0) * getattr(properties, "memory_bus_width", 0) / 4000
     row = replace(row, dram_bytes_per_us=0.9 * peak) if peak > 1.2 * row.dram_bytes_per_us else row
-    return replace(row, processors=properties.multi_processor_count)
+    return replace(row, sm_count=properties.multi_processor_count)
 
 
 @lru_cache(maxsize=4096)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from garrison_dsl.ir.plan import Emitted, Packed, Request, Scheduled
 from garrison_dsl.ir.program import Program
-from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.passes import emit, schedule
 from garrison_dsl.passes.pipeline import PASSES, lower_through
+from garrison_dsl.plan.results import Emitted, Packed, Request, Scheduled
+from garrison_dsl.plan.tiling import Tiling
 
 _REMEMBERED = 512
 
@@ -27,7 +27,7 @@ def emitted(request: Request, tiling: Tiling | None = None) -> Emitted:
     general = _for_any_size(request)
     plan = schedule.for_sizes(_scheduled(general), request.expected_sizes)
     tiling = tiling or plan.tiling
-    compiled = _emitted(general, replace(tiling, split_k=1, blocks=0))
+    compiled = _emitted(general, replace(tiling, split_k=1, ctas=0))
     return replace(compiled, request=plan.request, tiling=tiling, ranking=plan.ranking, dropped=plan.dropped)
 
 

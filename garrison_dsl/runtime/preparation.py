@@ -12,9 +12,9 @@ import torch
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import Expr, constant, rewrite
 from garrison_dsl.ir.lowered import Slot, field_key
-from garrison_dsl.ir.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
-from garrison_dsl.ir.plan import ORDER, Packed, Request
 from garrison_dsl.passes import emit
+from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
+from garrison_dsl.plan.results import ORDER, Packed, Request
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Step, Values
 from garrison_dsl.runtime.machine import Machine
@@ -55,13 +55,13 @@ class PreparedTensor:
 
 def pack(machine: Machine, request: Request, values: Values) -> Packs:
     plan = plans.packed(request)
-    if plan.tuned is None:
-        if plan.path == "general":
+    if plan.tensor_cores is None:
+        if plan.path == "simt":
             _warn(request, f"takes the slow general kernel: {plan.rejections[0].why}")
         return Packs(request)
     device, made = machine.device, {}
     if reader := emit.group_reader(plan):
-        groups = torch.empty(constant(plan.column_operands[0].along.extent), dtype=torch.int32, device=device)
+        groups = torch.empty(constant(plan.b_operands[0].along.extent), dtype=torch.int32, device=device)
         Step(machine, reader, request.sizes)({**values, emit.GROUPS: groups})
         if bool((groups[1:] >= groups[:-1]).all()):
             return pack(machine, replace(request, groups_in_order=True), values)
@@ -89,14 +89,16 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
     for transposed in (False, True) if len(packs.sources) == 1 and made_by.target == request.target else ():
         wanted = replace(request, transposed=transposed)
         plan = plans.packed(wanted)
-        alike = plan.tuned and _signature(plan) == packs.signature and _sources(wanted) == {name}
+        alike = plan.tensor_cores and _signature(plan) == packs.signature and _sources(wanted) == {name}
         if alike and not _overflows(plan, packs.faults):
             read = {each.key for program in plans.emitted(wanted).programs for each in program.parameters}
             if lost := {key for key in read if key.partition(".")[0] == name} - values_of(name, shared).keys():
                 why = f"this kernel reads {min(lost)} in place, and only its packed form was kept"
                 break
             return replace(packs, request=wanted, sources=frozenset([name]))
-        why = "this kernel needs another carrier or reads it differently" if plan.tuned else plan.rejections[0].why
+        why = (
+            "this kernel needs another carrier or reads it differently" if plan.tensor_cores else plan.rejections[0].why
+        )
     message = f"'{request.kernel.name}' cannot share {shared} as '{name}': {why}"
     raise error(message, "prepare this kernel from the original tensor")
 
@@ -115,7 +117,7 @@ def _sources(request: Request) -> frozenset[str]:
 
 
 def _overflows(plan: Packed, faults: int) -> bool:
-    scaled_late = any(operand.late for operand in plan.column_operands)
+    scaled_late = any(operand.late for operand in plan.b_operands)
     return bool(faults & (CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * scaled_late))
 
 
@@ -125,7 +127,9 @@ def _signature(plan: Packed) -> tuple[Any, ...]:
     def nameless(expr: Expr) -> Expr:
         return rewrite(expr, lambda each: replace(each, tensor="") if isinstance(each, Slot) else each)
 
-    streams = [[replace(stream, code=nameless(stream.code)) for stream in recipe.streams] for recipe in plan.recipes]
+    streams = [
+        [replace(stream, code=nameless(stream.code)) for stream in recipe.group_fields] for recipe in plan.recipes
+    ]
     codes = [(nameless(recipe.code), recipe.places, recipe.carrier) for recipe in plan.recipes]
     return codes, streams, plan.packings
 

@@ -12,13 +12,14 @@ from typing import Any, get_args
 
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.instructions import Family
-from garrison_dsl.ir.plan import Scheduled
 from garrison_dsl.ir.text import show_format, show_kernel
-from garrison_dsl.ir.tiling import Tiling
 from garrison_dsl.passes.schedule import launched, problem_of
+from garrison_dsl.plan.results import Scheduled
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.toolchain.cache import CACHE_FIX, cache_directory
 
 FORMAT_VERSION = 1
+_STORED_NAMES = {"ctas_per_sm": "resident", "k_slices": "teams", "ctas": "blocks"}  # a tiling's keys in version 1
 _UNSAVED: dict[Key, Record] = {}
 
 
@@ -30,10 +31,14 @@ class Key:
 
     @staticmethod
     def of(gpu: str, plan: Scheduled) -> Key:
-        assert plan.tuned
-        request, problem = plan.request, problem_of(plan, plan.tuned, least=True)
+        assert plan.tensor_cores
+        request, problem = plan.request, problem_of(plan, plan.tensor_cores, least=True)
         parts = [show_kernel(request.kernel), *(show_format(each.format) for each in plan.tensors.values())]
-        parts += [*sorted(request.prepared), request.trust, str((plan.tuned.transposed, plan.tuned.folds_scales))]
+        parts += [
+            *sorted(request.prepared),
+            request.trust,
+            str((plan.tensor_cores.transposed, plan.tensor_cores.folds_scales)),
+        ]
         sizes = [f"{name}={size}" for name, size in sorted(request.sizes.items())]
         sizes += [
             f"{name}<={1 << (n - 1).bit_length()}"
@@ -51,15 +56,15 @@ class Record:
 
     def tiling_for(self, plan: Scheduled) -> Tiling | None:
         """None if this version of the compiler no longer offers it."""
-        compiled = replace(self.tiling, split_k=1, blocks=0)
-        if plan.tuned is None or compiled not in plan.candidates:
+        compiled = replace(self.tiling, split_k=1, ctas=0)
+        if plan.tensor_cores is None or compiled not in plan.candidates:
             return None
-        problem, split_k = problem_of(plan, plan.tuned), self.tiling.split_k
+        problem, split_k = problem_of(plan, plan.tensor_cores), self.tiling.split_k
         return launched(problem, compiled, split_k, plan.request.target) if 1 <= split_k <= problem.steps else None
 
 
 def dumps(records: list[Record]) -> str:
-    return json.dumps({"version": FORMAT_VERSION, "records": list(map(asdict, records))}, indent=1) + "\n"
+    return json.dumps({"version": FORMAT_VERSION, "records": list(map(_stored, records))}, indent=1) + "\n"
 
 
 def read(path: str | Path) -> list[Record]:
@@ -105,8 +110,14 @@ def store(record: Record) -> None:
         raise error(message, CACHE_FIX) from None
 
 
+def _stored(record: Record) -> dict[str, Any]:
+    tiling = {_STORED_NAMES.get(name, name): value for name, value in asdict(record.tiling).items()}
+    return {**asdict(record), "tiling": tiling}
+
+
 def _record(key: dict[str, Any], kernel: Any, tiling: dict[str, Any], microseconds: Any) -> Record:
-    numbers: dict[str, Any] = {name: int(value) for name, value in tiling.items() if name != "family"}
+    fields = {stored: name for name, stored in _STORED_NAMES.items()}
+    numbers: dict[str, Any] = {fields.get(name, name): int(value) for name, value in tiling.items() if name != "family"}
     family = next((each for each in get_args(Family) if each == tiling["family"]), None)
     texts = {name: str(value) for name, value in key.items()}
     return Record(Key(**texts), str(kernel), Tiling(**numbers, family=family), float(microseconds))

@@ -8,8 +8,8 @@ from functools import cached_property, partial
 
 import torch
 
-from garrison_dsl.ir.plan import Emitted, Request
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.results import Emitted, Request
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.reference import Comparison, comparer
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Call, Values, add_value

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from garrison_dsl.errors import error
-from garrison_dsl.ir.plan import Emitted
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.results import Emitted
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import records
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.runtime.search import BUDGET, Report, search
@@ -27,7 +27,7 @@ def policy() -> str:
 def chosen_tiling(machine: Machine, plan: Emitted, may_measure: bool) -> Tiling | None:
     """None leaves the choice to the cost model."""
     wanted = policy()
-    if wanted == "default" or plan.tuned is None or 0 in plan.request.expected_sizes.values():
+    if wanted == "default" or plan.tensor_cores is None or 0 in plan.request.expected_sizes.values():
         return None
     key = records.Key.of(machine.name, plan)
     found = records.find(key)

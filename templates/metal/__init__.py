@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr
-from garrison_dsl.ir.plan import Elementwise, Scheduled
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.results import Elementwise, Scheduled
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.in_place import block_count
 from garrison_dsl.templates.metal import gemv, simdgroup

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import Register, Var
-from garrison_dsl.ir.plan import Elementwise, Gemm, Scheduled
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.results import Elementwise, Gemm, Scheduled
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.in_place import Tile, tiles
 from garrison_dsl.templates.metal import runs

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from garrison_dsl.ir.expr import Expr, Int, op, substitute
+from garrison_dsl.ir.expr import Expr, Int, op, product, substitute
 from garrison_dsl.ir.lowered import Guarded, Var
-from garrison_dsl.ir.plan import Gemm, Selected, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.plan.results import Gemm, Selected
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.in_place import Tile
 
@@ -20,7 +20,7 @@ Place = Callable[[Expr], str]  # from an offset within the run to where its valu
 
 def runs_along_columns(plan: Selected, gemm: Gemm) -> bool:
     """Whether neighbouring columns share scales, and neighbouring steps do not, as in an input gradient."""
-    return plan.column_operands[plan.gemms.index(gemm)].along == plan.column
+    return plan.b_operands[plan.gemms.index(gemm)].along == plan.column
 
 
 def choose_matrix(body: Body, tile: Tile, gemm: Gemm) -> None:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.ir.expr import Expr, constant, op
-from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
-from garrison_dsl.ir.plan import Scheduled, Tuned
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
+from garrison_dsl.plan.results import Scheduled, TensorCores
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.body import Body
 from garrison_dsl.templates.tuned.shared import SharedMemory
 
@@ -18,7 +18,7 @@ from garrison_dsl.templates.tuned.shared import SharedMemory
 class Context:
     body: Body
     plan: Scheduled
-    tuned: Tuned
+    tensor_cores: TensorCores
     shared: SharedMemory
     base: Expr  # the address of shared memory
     warp: Expr  # in the block, or in its team for a consumer
@@ -32,12 +32,12 @@ class Context:
 
     @cached_property
     def instruction(self) -> Instruction:
-        return next(each for each in self.tuned.instructions if each.family == self.tiling.family)
+        return next(each for each in self.tensor_cores.instructions if each.family == self.tiling.family)
 
     @property
     def steps(self) -> int:
         """Stages in a whole sum."""
-        return constant(op("cdiv", self.plan.gemms[0].axis.extent, BLOB_DEPTH))
+        return constant(op("cdiv", self.plan.gemms[0].axis.extent, K_TILE))
 
     @property
     def column_tiles(self) -> int:
@@ -46,7 +46,7 @@ class Context:
     @property
     def accumulators(self) -> int:
         """Of one thread: for each sum and each rep, two columns of a quarter of the rows."""
-        return len(self.plan.gemms) * self.tiling.reps * self.tiling.block_m // 2
+        return len(self.plan.gemms) * self.tiling.mma_tiles * self.tiling.block_m // 2
 
     def rows_at(self, stage: Expr) -> Expr:
         return self.base + stage * self.shared.row_bytes
@@ -55,14 +55,14 @@ class Context:
         return self.base + self.shared.scales + stage * self.shared.scale_bytes
 
     def blob_at(self, stage: Expr, gemm: int, blob: Expr | int) -> Expr:
-        packings, blobs = self.plan.packings, self.tiling.block_n // BLOB_ROWS
-        before = blobs * sum(packing.blob_bytes for packing in packings[:gemm])
+        packings, blobs = self.plan.packings, self.tiling.block_n // PACKED_ROWS
+        before = blobs * sum(packing.packed_tile_bytes for packing in packings[:gemm])
         return (
             self.base
             + stage * self.shared.weight_bytes
             + self.shared.weights
             + before
-            + blob * packings[gemm].blob_bytes
+            + blob * packings[gemm].packed_tile_bytes
         )
 
     def full(self, stage: Expr) -> Expr:

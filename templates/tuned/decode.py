@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from garrison_dsl.ir.addresses import split_index
 from garrison_dsl.ir.expr import Expr, Int, op, substitute, walk
 from garrison_dsl.ir.lowered import Register, word
-from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS, code_word, stream_word
 from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.plan.packing import PACKED_ROWS, WARP_ROWS, code_word, group_word
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.shared import pair_table_bytes
 from garrison_dsl.templates.tuned.work import Piece
@@ -20,7 +20,7 @@ class Decoder:
     def __init__(self, context: Context) -> None:
         self.context, self.body, self.plan = context, context.body, context.plan
         self.per_tile = len(self.plan.recipes[0].registers)
-        self.tiles = len(self.plan.gemms) * context.tiling.reps
+        self.tiles = len(self.plan.gemms) * context.tiling.mma_tiles
         self.fragments = self.body.array("fragments", self.tiles * self.per_tile, "uint32")
         self._lane_table = self._fill_pair_table() if context.tiling.pair_table else None
 
@@ -30,7 +30,7 @@ class Decoder:
         table, items = context.base + context.shared.pair_table, pair_table_bytes(self.plan) // 16
         recipe = self.plan.recipes[0]
         with body.loop("trip", -(-items // threads)) as trip:
-            item = body.let("item", trip * threads + context.team * context.tiling.team_threads + context.thread)
+            item = body.let("item", trip * threads + context.team * context.tiling.slice_threads + context.thread)
             entry = substitute(recipe.pairs[0], {recipe.nibbles[0]: word("shift_right", item, 3)})
             with body.when(op("<", item, items)):
                 body.do("fill_shared", table + item * 16, entry)
@@ -42,12 +42,12 @@ class Decoder:
 
     def decode(self, piece: Piece, stage: Expr, step: Expr, instructions: range, tile: int | None = None) -> None:
         """For one tile, or for all."""
-        registers, reps = range(4 * instructions.start, 4 * instructions.stop), self.context.tiling.reps
+        registers, reps = range(4 * instructions.start, 4 * instructions.stop), self.context.tiling.mma_tiles
         if tile is not None:
             self._direct(piece, stage, registers, tile // reps, Int(tile % reps))
             return
         for gemm in range(len(self.plan.gemms)):
-            if self.context.tuned.transposed:
+            if self.context.tensor_cores.transposed:
                 for half in range(registers.start * 2 // self.per_tile, registers.stop * 2 // self.per_tile):
                     self._transposed(piece, stage, step, gemm, half)
             else:
@@ -57,8 +57,8 @@ class Decoder:
     def read(self, exprs: Sequence[Expr], piece: Piece, stage: Expr, gemm: int, rep: Expr) -> list[Expr]:
         """Expressions of a recipe, for this thread's rows in one rep."""
         context = self.context
-        blob = context.warp // 4 * context.tiling.reps + rep
-        row_block = piece.column_tile * (context.tiling.block_n // BLOB_ROWS) + blob
+        blob = context.warp // 4 * context.tiling.mma_tiles + rep
+        row_block = piece.column_tile * (context.tiling.block_n // PACKED_ROWS) + blob
         return self._read(
             exprs, piece, gemm, context.blob_at(stage, gemm, blob), row_block, context.warp % 4, context.lane
         )
@@ -66,7 +66,7 @@ class Decoder:
     def _direct(self, piece: Piece, stage: Expr, registers: range, gemm: int, rep: Expr) -> None:
         exprs = self.plan.recipes[gemm].registers[registers.start : registers.stop]
         for number, value in zip(registers, self.read(exprs, piece, stage, gemm, rep)):
-            index = self.index(gemm * self.context.tiling.reps + rep, number)
+            index = self.index(gemm * self.context.tiling.mma_tiles + rep, number)
             self.body.assign(self.body.at(self.fragments, index), value, "uint32")
 
     def _transposed(self, piece: Piece, stage: Expr, step: Expr, gemm: int, half: int) -> None:
@@ -109,12 +109,12 @@ class Decoder:
                 if used.intersection(words):
                     load("codes", words, blob + packing.word_offset(half, warp, lane, first), 4 * count)
                 first += count
-        for number, stream in enumerate(recipe.streams):
-            needed = [i for i in range(-(-stream.thread_bytes // 4)) if stream_word(number, i) in used]
+        for number, stream in enumerate(recipe.group_fields):
+            needed = [i for i in range(-(-stream.thread_bytes // 4)) if group_word(number, i) in used]
             count = next(c for c in (1, 2, 4) if c == 4 or not needed or needed[0] // c == needed[-1] // c)
             for first in sorted({i // count * count for i in needed}):
-                address = blob + packing.stream_offset(number, stream, warp, lane) + 4 * first
-                words = [stream_word(number, first + i) for i in range(count)]
+                address = blob + packing.field_offset(number, stream, warp, lane) + 4 * first
+                words = [group_word(number, first + i) for i in range(count)]
                 load(f"stream{number}", words, address, min(4 * count, stream.thread_bytes))
         for number, pair in enumerate(recipe.pairs):
             if self._lane_table is not None and pair in used:
@@ -125,7 +125,7 @@ class Decoder:
             zip(coordinates.matrix, split_index(piece.rows.matrix, [axis.extent for axis in coordinates.matrix]))
         )
         for which in range(2):
-            row = row_block * BLOB_ROWS + warp * WARP_ROWS + lane // 4 * 2 + which
+            row = row_block * PACKED_ROWS + warp * WARP_ROWS + lane // 4 * 2 + which
             known[coordinates.thread_row(which)] = op("min", row, coordinates.row.extent - 1)
         values = [simplify(substitute(expr, known)) for expr in exprs]
         body.share(*values)

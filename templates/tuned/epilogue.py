@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, constant, op, substitute, walk
 from garrison_dsl.ir.lowered import Accumulator, Call, Register, Slot, real, word
-from garrison_dsl.ir.packing import BLOB_ROWS, WARP_ROWS
-from garrison_dsl.ir.plan import ORDER, Elementwise
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import INT32
+from garrison_dsl.plan.packing import PACKED_ROWS, WARP_ROWS
+from garrison_dsl.plan.results import ORDER, Elementwise
 from garrison_dsl.templates.elementwise import Team, team_size
 from garrison_dsl.templates.encoding import Encoding
 from garrison_dsl.templates.store import store_elements
@@ -23,8 +23,8 @@ class Epilogue:
         self.row_map, self.piece, self.totals = row_map, piece, totals
         body, tiling, width = self.body, context.tiling, constant(self.plan.column.extent)
         self.first_column = piece.column_tile * tiling.block_n
-        self.paired = not context.tuned.transposed and width % 2 == 0
-        self.offsets = [self._offset(rep, which) for rep in range(tiling.reps) for which in range(2)]
+        self.paired = not context.tensor_cores.transposed and width % 2 == 0
+        self.offsets = [self._offset(rep, which) for rep in range(tiling.mma_tiles) for which in range(2)]
         # Columns past the edge are computed as the last one, or the last pair, and then not stored.
         if self.paired:
             pairs = [
@@ -33,14 +33,14 @@ class Epilogue:
             self.columns = [pair * 2 + which for pair in pairs for which in range(2)]
         else:
             self.columns = [body.let("column", op("min", self.first_column + o, width - 1)) for o in self.offsets]
-        value = context.tuned.epilogue
+        value = context.tensor_cores.epilogue
         self.values = [simplify(substitute(value, {**piece.rows.fixed, self.plan.column: c})) for c in self.columns]
         sums = {Accumulator(number): Register("$sum") for number in range(len(self.plan.gemms))}
         row_axes = {axis.name for axis in self.plan.rows}
         for each in self.values:
             body.hoist(substitute(each, sums), {"$sum", *row_axes})
         self.reads_by_row = any(isinstance(each, Slot) and each.indices & row_axes for each in walk(*self.values))
-        self.routed_rows = row_map.deal_rows(piece.rows) if context.tuned.matrices.kind == "routed" else None
+        self.routed_rows = row_map.deal_rows(piece.rows) if context.tensor_cores.matrices.kind == "gathered" else None
 
     def store(self, output: Elementwise, spare_registers: int) -> None:
         """A read cannot start ahead of an earlier store, so rows that read anything are computed in batches first."""
@@ -93,10 +93,10 @@ class Epilogue:
                     body.do(
                         "write_shared", address, word("as_bits", Register(body.variable("output", value, "float32")))
                     )
-            body.do("sync_first_team", tiling.team_threads)
+            body.do("sync_first_team", tiling.slice_threads)
             items = height * runs * lanes
-            with body.loop("trip", -(-items // tiling.team_threads)) as trip:
-                item = body.let("item", trip * tiling.team_threads + context.thread)
+            with body.loop("trip", -(-items // tiling.slice_threads)) as trip:
+                item = body.let("item", trip * tiling.slice_threads + context.thread)
                 with body.when(op("<", item, items)):
                     line, last_run = (
                         body.let("line", item // lanes // runs, height - 1),
@@ -111,14 +111,19 @@ class Epilogue:
                     places = self.row_map.places(rows, band * height + line)
                     team = Team(body, encoding, places, number, item % lanes, lanes, source)
                     team.encode(op("<", band * height + line, rows.count))
-            body.do("sync_first_team", tiling.team_threads)
+            body.do("sync_first_team", tiling.slice_threads)
 
     def _offset(self, rep: int, which: int) -> Expr:
         """Where in the tile one of a thread's columns lies."""
         warp, lane = self.context.warp, self.context.lane
-        if self.context.tuned.transposed:
+        if self.context.tensor_cores.transposed:
             return (warp * 2 + rep) * WARP_ROWS + which * 8 + lane // 4
-        return (warp // 4 * self.context.tiling.reps + rep) * BLOB_ROWS + warp % 4 * WARP_ROWS + lane // 4 * 2 + which
+        return (
+            (warp // 4 * self.context.tiling.mma_tiles + rep) * PACKED_ROWS
+            + warp % 4 * WARP_ROWS
+            + lane // 4 * 2
+            + which
+        )
 
     def _row_offset(self, number: Expr) -> Expr:
         """Where in the tile one of a thread's rows lies."""
@@ -138,7 +143,7 @@ class Epilogue:
         for column, value in enumerate(self.values):
             known = dict(places)
             for gemm, recipe in enumerate(self.plan.recipes):
-                tile = gemm * tiling.reps + column // 2
+                tile = gemm * tiling.mma_tiles + column // 2
                 total = Register(
                     body.at(self.totals, tile * tiling.block_m // 2 + number // 2 * 4 + column % 2 * 2 + number % 2)
                 )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from garrison_dsl.ir.expr import Expr, op
 from garrison_dsl.ir.lowered import Register, word
-from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context, Ring
 from garrison_dsl.templates.tuned.decode import Decoder
 from garrison_dsl.templates.tuned.producer import threads_copy
@@ -39,18 +39,18 @@ class MainLoop:
     def __init__(self, context: Context) -> None:
         self.context, self.body, self.instruction = context, context.body, context.instruction
         self.per_tile = context.tiling.block_m // 2
-        self.ring, self.decoder = Ring(context, phase=0, stride=context.tiling.teams), Decoder(context)
+        self.ring, self.decoder = Ring(context, phase=0, stride=context.tiling.k_slices), Decoder(context)
         # How many steps other teams take before this one's next.
-        self._turn = self.body.variable("turn", context.team) if context.tiling.teams > 1 else None
+        self._turn = self.body.variable("turn", context.team) if context.tiling.k_slices > 1 else None
         self.totals = self.sums = self.body.array("acc", context.accumulators, "float32")
-        if context.tuned.promotion or self.instruction.sums_integers:
+        if context.tensor_cores.promotion or self.instruction.sums_integers:
             dtype = "int32" if self.instruction.sums_integers else "float32"
-            parts = parts_of(context.plan, context.tuned, context.tiling)
+            parts = parts_of(context.plan, context.tensor_cores, context.tiling)
             self.sums = self.body.array("partial_sums", parts.sums if parts else context.accumulators, dtype)
         self.promoter = Promoter(context, self.decoder, self.sums, self.totals)
 
     def write(self, piece: Piece) -> None:
-        body, promotion = self.body, self.context.tuned.promotion
+        body, promotion = self.body, self.context.tensor_cores.promotion
         body.clear(self.totals if promotion else self.sums, self.context.accumulators)
         self._steps(piece, self._own_steps(piece))
         if not promotion and self.sums != self.totals:
@@ -65,7 +65,7 @@ class MainLoop:
 
     def _own_steps(self, piece: Piece) -> OwnSteps:
         """A stage belongs to one team, which sees all its laps."""
-        body, teams = self.body, self.context.tiling.teams
+        body, teams = self.body, self.context.tiling.k_slices
         steps = body.let("live_steps", piece.steps * piece.rows.valid)
         if self._turn is None:
             return OwnSteps(steps, piece.step)
@@ -84,13 +84,13 @@ class MainLoop:
 
     def _await(self, stage: Expr, phase: Expr) -> None:
         self.body.do("barrier_wait", self.context.full(stage), phase)
-        if self.context.tiling.family == "wgmma" and threads_copy(self.context.tuned):
+        if self.context.tiling.family == "wgmma" and threads_copy(self.context.tensor_cores):
             self.body.do("fence_async")
 
     def _runs(self, depth: int) -> list[range]:
         """A stage's instructions, in runs that cover `depth` products."""
         count = depth // self.instruction.k
-        return [range(first, first + count) for first in range(0, BLOB_DEPTH // self.instruction.k, count)]
+        return [range(first, first + count) for first in range(0, K_TILE // self.instruction.k, count)]
 
     def _box(self, stage: Expr, instruction: int) -> Expr:
         """Where the rows that an instruction reads start."""
@@ -98,7 +98,7 @@ class MainLoop:
 
     def _release(self, stage: Expr, wanted: Expr | int = 1) -> None:
         """A load from shared memory can still be queued when the arrival lands, and the next copy can overtake it."""
-        if self.context.plan.request.target.bulk_copies:
+        if self.context.plan.request.target.has_tma:
             self.body.do("fence_async")
         self._arrive(stage, wanted)
 
@@ -117,7 +117,7 @@ class WarpLoop(MainLoop):
     """Each warp multiplies by itself, with both operands in its registers."""
 
     def _steps(self, piece: Piece, own: OwnSteps) -> None:
-        body, context, promotion = self.body, self.context, self.context.tuned.promotion
+        body, context, promotion = self.body, self.context, self.context.tensor_cores.promotion
         with self._each_step(own) as (i, stage):
             undecoded = self._runs(context.tiling.block_k)
             for number, run in enumerate(self._runs(promotion or context.tiling.block_k)):
@@ -151,7 +151,7 @@ class WarpLoop(MainLoop):
 
     def _weight_scales(self, piece: Piece, stage: Expr, number: int) -> str:
         """A word for each tile. Of the four lanes that share two rows, the first two hand in one row's each."""
-        body, context, reps = self.body, self.context, self.context.tiling.reps
+        body, context, reps = self.body, self.context, self.context.tiling.mma_tiles
         words = body.array("weight_scales", self.decoder.tiles, "uint32")
         for gemm, recipe in enumerate(context.plan.recipes):
             with body.loop("rep", reps, "unroll") as rep:

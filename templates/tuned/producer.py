@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Expr, op
 from garrison_dsl.ir.lowered import Pointer
-from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, Packing
-from garrison_dsl.ir.plan import Tuned
 from garrison_dsl.ir.program import TensorMap
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, Packing
+from garrison_dsl.plan.results import TensorCores
 from garrison_dsl.templates.tuned.context import Context, Ring
 from garrison_dsl.templates.tuned.row_copies import RowCopier, RowScales, row_warps, write_codes, writing_lanes
 from garrison_dsl.templates.tuned.rows import RowMap
@@ -17,27 +17,27 @@ from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
 from garrison_dsl.templates.tuned.work import Piece, Work
 
 
-def threads_copy(tuned: Tuned) -> bool:
+def threads_copy(tuned: TensorCores) -> bool:
     """Whether the producers' threads move rows themselves, rather than leave it to the copy engine."""
     return tuned.source.pitch is None
 
 
-def working_warps(target: Target, tuned: Tuned, block_m: int) -> int:
+def working_warps(target: Target, tuned: TensorCores, block_m: int) -> int:
     """The producers that have anything to do. They all work on the same stage."""
-    if not target.bulk_copies:
+    if not target.has_tma:
         return 4
     return row_warps(block_m) if has_thread_work(tuned) else 1
 
 
 def arrivals(context: Context) -> int:
     """One for the copy engine, and one for each thread's writes and for its copies."""
-    tuned, target = context.tuned, context.plan.request.target
+    tuned, target = context.tensor_cores, context.plan.request.target
     warps = working_warps(target, tuned, context.tiling.block_m)
-    return target.bulk_copies + warps * (writing_lanes(tuned.source) + 32 * threads_copy(tuned))
+    return target.has_tma + warps * (writing_lanes(tuned.source) + 32 * threads_copy(tuned))
 
 
 def declare_tensor_map(context: Context, row_map: RowMap) -> None:
-    body, source, height = context.body, context.tuned.source, context.body.parameter(row_map.height.name)
+    body, source, height = context.body, context.tensor_cores.source, context.body.parameter(row_map.height.name)
     assert source.pitch is not None
     size, tensor = context.instruction.bits // 8, body.parameter(source.key, "tensor")
     count = body.parameter(body.on_host("$map_rows", context.plan.row_count).name)
@@ -47,7 +47,7 @@ def declare_tensor_map(context: Context, row_map: RowMap) -> None:
 
 
 def write_producer(context: Context, work: Work, warp: Expr) -> None:
-    body, tuned, target = context.body, context.tuned, context.plan.request.target
+    body, tuned, target = context.body, context.tensor_cores, context.plan.request.target
     warps = working_warps(target, tuned, context.tiling.block_m)
     with body.when(op("<", warp, warps)):
         ring, warp = Ring(context, phase=1), body.let("producer", warp, warps - 1)
@@ -60,7 +60,7 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
                 if scales:
                     scales.read(step, op("max", op("==", i, 0), op("==", step, piece.first_step)))
                 body.do("barrier_wait", context.empty(stage), phase)
-                if target.bulk_copies:
+                if target.has_tma:
                     with body.when(op("==", warp, 0)):
                         _start_copy_engine(context, piece, work.row_map.height, stage, step)
                 else:
@@ -82,7 +82,7 @@ def write_producer(context: Context, work: Work, warp: Expr) -> None:
             body.do("finish_copies")
 
 
-def has_thread_work(tuned: Tuned) -> bool:
+def has_thread_work(tuned: TensorCores) -> bool:
     return threads_copy(tuned) or writing_lanes(tuned.source) > 0
 
 
@@ -94,40 +94,40 @@ def _announce_writes(context: Context, stage: Expr) -> None:
 
 
 def _start_copy_engine(context: Context, piece: Piece, height: Expr, stage: Expr, step: Expr) -> None:
-    body, full, by_tiles = context.body, context.full(stage), not threads_copy(context.tuned)
+    body, full, by_tiles = context.body, context.full(stage), not threads_copy(context.tensor_cores)
     width = SWIZZLE_BYTES * 8 // context.instruction.bits
-    boxes = by_tiles * BLOB_DEPTH // width
+    boxes = by_tiles * K_TILE // width
     body.do("sync_warp")
     with body.block(f"if {body.call('elect', dtype='int32')} != 0"):
         expected = body.let("expected", height * (boxes * SWIZZLE_BYTES) + context.shared.weight_bytes)
         body.do("arrive_expecting", full, expected)
         for to, packing, byte in _blobs(context, piece, stage, step):
-            body.do("copy_bulk", to, Pointer(packing.key), byte, packing.blob_bytes, full)
+            body.do("copy_bulk", to, Pointer(packing.key), byte, packing.packed_tile_bytes, full)
         for box in range(boxes):
             to = context.rows_at(stage) + box * context.tiling.block_m * SWIZZLE_BYTES
-            body.do("copy_box", to, "row_map", step * BLOB_DEPTH + box * width, piece.rows.first, full)
+            body.do("copy_box", to, "row_map", step * K_TILE + box * width, piece.rows.first, full)
 
 
 def _copy_blobs(context: Context, piece: Piece, stage: Expr, step: Expr, thread: Expr, threads: int) -> None:
     body = context.body
     for to, packing, byte in _blobs(context, piece, stage, step):
-        with body.loop("trip", -(-packing.blob_bytes // (16 * threads)), "unroll") as trip:
+        with body.loop("trip", -(-packing.packed_tile_bytes // (16 * threads)), "unroll") as trip:
             offset = (trip * threads + thread) * 16
-            with body.when(op("<", offset, packing.blob_bytes)):
+            with body.when(op("<", offset, packing.packed_tile_bytes)):
                 body.do("copy16", to + offset, Pointer(packing.key), byte + offset, 1)
 
 
 def _blobs(context: Context, piece: Piece, stage: Expr, step: Expr) -> Iterator[tuple[Expr, Packing, Expr]]:
     """For each blob of the stage: where it goes, and its first byte. Past the edge, the last blob comes again."""
-    count = context.tiling.block_n // BLOB_ROWS
+    count = context.tiling.block_n // PACKED_ROWS
     for gemm, packing in enumerate(context.plan.packings):
         for blob in range(count):
             depth, row = step, piece.column_tile * count + blob
-            if context.tuned.transposed:
+            if context.tensor_cores.transposed:
                 depth, row = piece.column_tile * (count // 2) + blob // 2, step * 2 + blob % 2
-            place = op("min", depth, packing.blobs[0].size - 1), op("min", row, packing.blobs[1].size - 1)
+            place = op("min", depth, packing.tiles[0].size - 1), op("min", row, packing.tiles[1].size - 1)
             yield (
                 context.blob_at(stage, gemm, blob),
                 packing,
-                packing.blobs(*place, piece.rows.matrix) * packing.blob_bytes,
+                packing.tiles(*place, piece.rows.matrix) * packing.packed_tile_bytes,
             )

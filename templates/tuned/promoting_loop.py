@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 
 from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.packing import BLOB_DEPTH
+from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.multiply import OwnSteps
 from garrison_dsl.templates.tuned.promotion import Part, Parts
@@ -27,7 +27,7 @@ class PromotingLoop(WarpgroupLoop):
     def _steps(self, piece: Piece, own: OwnSteps) -> None:
         if self.parts.looks_ahead:
             self._steps_that_look_ahead(piece, own)
-        elif self.context.tuned.source.scale is not None and self.parts.rows_ahead < self.parts.rows:
+        elif self.context.tensor_cores.source.scale is not None and self.parts.rows_ahead < self.parts.rows:
             self._steps_that_read_late(piece, own)
         else:
             with self._each_step(own) as (i, stage):
@@ -76,7 +76,10 @@ class PromotingLoop(WarpgroupLoop):
         """Promotes all but the last. With two sets of partial sums, one is promoted while the other is multiplied."""
         context, parts, tiles = self.context, self.parts, range(self.decoder.tiles)
         decoded = {(0, self.decodes[0])} if parts.looks_ahead else set()
-        runs, starts = self._runs(context.tuned.promotion or BLOB_DEPTH), range(0, context.tiling.block_m, parts.rows)
+        runs, starts = (
+            self._runs(context.tensor_cores.promotion or K_TILE),
+            range(0, context.tiling.block_m, parts.rows),
+        )
         flying: list[Pending] = []
         for turn, (run, tile, start) in enumerate(itertools.product(runs, tiles, starts)):
             if flying and parts.sets == 1:
@@ -105,7 +108,7 @@ class PromotingLoop(WarpgroupLoop):
 
     def _fence_scales(self) -> None:
         """Any other load from the stage feeds a wgmma, and so has landed once that has finished."""
-        if self.context.tuned.source.scale is not None or any(each.scales for each in self.context.plan.recipes):
+        if self.context.tensor_cores.source.scale is not None or any(each.scales for each in self.context.plan.recipes):
             self.body.do("fence_async")
 
     def _promote(self, flying: Pending, pending: int, freed: Expr | None = None) -> None:

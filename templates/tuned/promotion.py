@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from garrison_dsl.ir.expr import Expr, Int, op
+from garrison_dsl.ir.expr import Expr, Int, op, product
 from garrison_dsl.ir.lowered import Register, real
-from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import Packed, Tuned, product
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.results import Packed, TensorCores
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.decode import Decoder
 from garrison_dsl.templates.tuned.work import Piece
@@ -47,11 +47,11 @@ class Parts:
         return self.sums + (self.rows_ahead == self.rows) * self.sums // 2
 
 
-def parts_of(plan: Packed, tuned: Tuned, tiling: Tiling) -> Parts | None:
+def parts_of(plan: Packed, tuned: TensorCores, tiling: Tiling) -> Parts | None:
     if not tuned.promotion or tiling.family != "wgmma":
         return None
-    rows, tiles = min(tiling.block_m, 128), len(plan.gemms) * tiling.reps
-    several_runs = tuned.promotion < BLOB_DEPTH
+    rows, tiles = min(tiling.block_m, 128), len(plan.gemms) * tiling.mma_tiles
+    several_runs = tuned.promotion < K_TILE
     sets = 2 if rows <= 64 and (tiles > 1 or several_runs) else 1
     has_room = tiles * tiling.block_m <= (64 if several_runs else 128)
     if tuned.source.scale is None:
@@ -75,7 +75,9 @@ class Promoter:
         if part.rows.start == 0:
             self._of_columns = [self._column_scales(piece, stage, run, tile) for tile in part.tiles]
         column_scales = self._of_columns
-        row_scales = "" if self.context.tuned.source.scale is None else body.array("row_scales", 2 * bands, "uint32")
+        row_scales = (
+            "" if self.context.tensor_cores.source.scale is None else body.array("row_scales", 2 * bands, "uint32")
+        )
         if ahead:
             with body.loop("band", ahead, "unroll") as band:
                 self._read_row_scales(row_scales, stage, run, part, band)
@@ -107,15 +109,15 @@ class Promoter:
 
     def _column_scales(self, piece: Piece, stage: Expr, run: int, tile: int) -> list[Expr]:
         """Of a thread's two columns. There is only one if they share it, and none if there is nothing to apply."""
-        gemm, rep = divmod(tile, self.context.tiling.reps)
+        gemm, rep = divmod(tile, self.context.tiling.mma_tiles)
         recipe = self.context.plan.recipes[gemm]
         scales = recipe.scales[run][: 1 if recipe.shares_scales else 2] if recipe.scales else ()
         values = self.decoder.read(scales, piece, stage, gemm, Int(rep))
         return [Register(self.body.variable("scale", value, "float32")) for value in values]
 
     def _read_row_scales(self, array: str, stage: Expr, run: int, part: Part, band: Expr) -> None:
-        context, tuned = self.context, self.context.tuned
-        line = run * (tuned.promotion or BLOB_DEPTH) // tuned.source.scale_grain
+        context, tuned = self.context, self.context.tensor_cores
+        line = run * (tuned.promotion or K_TILE) // tuned.source.scale_group_size
         row = line * context.tiling.block_m + part.rows.start + band * 8 + context.lane % 4 * 2
         self.body.do("read_shared", self.body.address(array, band * 2, "w"), context.scales_at(stage) + row * 4, 8)
 

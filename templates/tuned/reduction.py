@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.work import Piece, Work
 
@@ -108,9 +108,9 @@ class Reduction:
         return self.body.let("index", self._slot(block) + self.context.thread)
 
     def _packet(self, start: Expr, number: Expr) -> tuple[str, Expr, Expr]:
-        return self._memory, start, number * self.context.tiling.team_threads
+        return self._memory, start, number * self.context.tiling.slice_threads
 
     def _warp_tag(self, block: Expr) -> Expr:
         return self.body.let(
-            "tag", self._slot(block) + self.packets * self.context.tiling.team_threads + self.context.warp
+            "tag", self._slot(block) + self.packets * self.context.tiling.slice_threads + self.context.warp
         )

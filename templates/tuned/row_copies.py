@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Generator
 from contextlib import contextmanager
 
-from garrison_dsl.ir.expr import Expr, Int, constant, op, substitute
+from garrison_dsl.ir.expr import Expr, Int, constant, op, product, substitute
 from garrison_dsl.ir.lowered import Pointer, Register, Var, guarded, word
-from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import RowSource, product
 from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.results import RowSource
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap
 from garrison_dsl.templates.tuned.shared import SWIZZLE_BYTES
@@ -30,12 +30,12 @@ def writing_lanes(source: RowSource) -> int:
     """How many lanes of a warp store values of their own in a stage."""
     if source.code is not None:
         return 32
-    return 0 if source.scale is None else 32 // _ROW_LANES * (BLOB_DEPTH // source.scale_grain)
+    return 0 if source.scale is None else 32 // _ROW_LANES * (K_TILE // source.scale_group_size)
 
 
 class _OwnRows:
     def __init__(self, context: Context, row_map: RowMap, piece: Piece, warp: Expr) -> None:
-        self.context, self.body, self.source = context, context.body, context.tuned.source
+        self.context, self.body, self.source = context, context.body, context.tensor_cores.source
         self.row_map, self.rows, self.warp = row_map, piece.rows, warp
         self.count, self.lane = rows_of_a_lane(context.tiling.block_m), context.lane % _ROW_LANES
 
@@ -77,7 +77,7 @@ class RowCopier(_OwnRows):
             swizzled = body.let("swizzled", f"{body.text(self.lane)} ^ {body.text(row % 8)}", 7)
             for box in range(-(-per_row // _ROW_LANES)):
                 position = step * per_row + box * _ROW_LANES + self.lane
-                inside = op("<", position, source.length * per_row // BLOB_DEPTH)
+                inside = op("<", position, source.length * per_row // K_TILE)
                 present = body.let("present", inside if source.present == Int(1) else op(">=", start, 0) * inside)
                 to = context.rows_at(stage) + (box * context.tiling.block_m + row) * SWIZZLE_BYTES + swizzled * 16
                 body.do("copy16", to, Pointer(source.key), op("where", present, start + position, 0) * 16, present)
@@ -88,18 +88,18 @@ class RowScales(_OwnRows):
 
     def __init__(self, context: Context, row_map: RowMap, piece: Piece, warp: Expr) -> None:
         super().__init__(context, row_map, piece, warp)
-        self.per_step = BLOB_DEPTH // self.source.scale_grain
+        self.per_step = K_TILE // self.source.scale_group_size
         self.steps = _ROW_LANES // self.per_step  # that one read lasts for
         self.held = self.body.array("held_scales", self.count, "uint32")
 
     def read(self, step: Expr, is_first: Expr) -> None:
-        body, source, axis = self.body, self.source, self.context.plan.row_operands[0].along
+        body, source, axis = self.body, self.source, self.context.plan.a_operands[0].along
         assert source.scale is not None
         with body.when(op("max", is_first, op("==", step % self.steps, 0))):
-            last = (constant(axis.extent) - 1) // source.scale_grain
+            last = (constant(axis.extent) - 1) // source.scale_group_size
             run = body.let("run", op("min", step // self.steps * _ROW_LANES + self.lane, last))
             with self.each_row(afresh=self.count > 4) as (number, row):
-                places = {**self.row_map.places(self.rows, row), axis: run * source.scale_grain}
+                places = {**self.row_map.places(self.rows, row), axis: run * source.scale_group_size}
                 body.assign(body.at(self.held, number), substitute(source.scale, places), "uint32")
 
     def writes_in(self, step: Expr) -> Expr:
@@ -121,19 +121,17 @@ def write_codes(
     context: Context, row_map: RowMap, piece: Piece, stage: Expr, step: Expr, thread: Expr, threads: int
 ) -> None:
     """Compute the rows' codes from wherever their bits lie, and put each in its place in a lane."""
-    code = context.tuned.source.code
+    code = context.tensor_cores.source.code
     assert code is not None
-    body, instruction, axis = context.body, context.instruction, context.plan.row_operands[0].along
-    per_word, words = 32 // instruction.bits, BLOB_DEPTH * instruction.bits // 32
+    body, instruction, axis = context.body, context.instruction, context.plan.a_operands[0].along
+    per_word, words = 32 // instruction.bits, K_TILE * instruction.bits // 32
     with body.loop("trip", op("cdiv", piece.rows.count * words, threads)) as trip:
         item = body.let("item", trip * threads + thread)
         row, index = body.let("line", item // words, context.tiling.block_m - 1), body.let("word", item % words)
         places, codes = row_map.places(piece.rows, row), Int(0)
         for element in range(per_word):
-            depth = step * BLOB_DEPTH + index * per_word + element
+            depth = step * K_TILE + index * per_word + element
             value = guarded(simplify(op("<", depth, axis.extent)), substitute(code, {**places, axis: depth}))
-            codes = word(
-                "deposit", codes, value, element * instruction.bits + instruction.shift(instruction.row_carrier)
-            )
+            codes = word("deposit", codes, value, element * instruction.bits + instruction.shift(instruction.b_type))
         swizzled = body.let("swizzled", f"{body.text(index // 4)} ^ {body.text(row % 8)}", 7)
         body.do("write_shared", context.rows_at(stage) + row * SWIZZLE_BYTES + swizzled * 16 + index % 4 * 4, codes)

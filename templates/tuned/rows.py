@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from garrison_dsl.ir.addresses import flat_index, split_index
-from garrison_dsl.ir.expr import Expr, Int, Segment, op, substitute
+from garrison_dsl.ir.expr import Expr, Int, Segment, op, product, substitute
 from garrison_dsl.ir.lowered import Call, Pointer, Slot, Var
-from garrison_dsl.ir.plan import product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.tuned.context import Context
@@ -29,7 +28,7 @@ class TileRows:
 class RowMap:
     def __init__(self, context: Context) -> None:
         self.context, self.body, self.plan = context, context.body, context.plan
-        self.matrices, self.block_m = context.tuned.matrices, context.tiling.block_m
+        self.matrices, self.block_m = context.tensor_cores.matrices, context.tiling.block_m
         self.extents = [axis.extent for axis in self.plan.rows]
         self.total = self._on_host("$rows", self.plan.row_count)
         self.last_row = interval(self.plan.row_count)[1] - 1  # at any size
@@ -87,7 +86,7 @@ class RowMap:
     def row_at(self, rows: TileRows, offset: Expr) -> Expr:
         """It stops at the tile's last row."""
         row = self.body.let("position", rows.first + op("min", offset, rows.count - 1), self.last_row)
-        if self.matrices.kind != "routed":
+        if self.matrices.kind != "gathered":
             return row
         return self.body.let("row", Call("load_written", (Pointer(SORTED_ROWS), row), "int32", self.last_row, 0))
 

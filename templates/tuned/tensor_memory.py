@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import Register, Var
-from garrison_dsl.ir.packing import BLOB_DEPTH, WARP_ROWS
+from garrison_dsl.plan.packing import K_TILE, WARP_ROWS
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.multiply import MainLoop, OwnSteps
 from garrison_dsl.templates.tuned.shared import SCALE_CHUNK_BYTES, SWIZZLE_BYTES, TILE_COLUMNS, tensor_columns
@@ -20,12 +20,15 @@ BARRIERS = 3  # of a warpgroup: one for each of its two tiles, which says that i
 def set_up(context: Context) -> None:
     """Before the block's first barrier."""
     body, tiling = context.body, context.tiling
-    with body.when(op("==", context.thread, 32)), body.loop("barrier", tiling.groups * BARRIERS, "unroll") as number:
+    with (
+        body.when(op("==", context.thread, 32)),
+        body.loop("barrier", tiling.warpgroups * BARRIERS, "unroll") as number,
+    ):
         body.do("barrier_init", _barrier(context, number), 1)
     with body.when(op("==", context.warp, 0)):
         body.do(
             "allocate_columns",
-            _barrier(context, Int(tiling.groups * BARRIERS)),
+            _barrier(context, Int(tiling.warpgroups * BARRIERS)),
             tensor_columns(context.plan, tiling)[1],
         )
     body.do("fence_before_sync")
@@ -42,12 +45,12 @@ class TensorMemoryLoop(MainLoop):
         self.group_columns, self.allocated = tensor_columns(context.plan, context.tiling)
         body.do("fence_after_sync")
         self.origin = context.shared_integer(
-            "columns", _barrier(context, Int(context.tiling.groups * BARRIERS)), 1 << 24
+            "columns", _barrier(context, Int(context.tiling.warpgroups * BARRIERS)), 1 << 24
         )
         self.filled, self.sums_phase = body.variable("tiles_filled", 0), body.variable("sums_phase", 0)
 
     def _steps(self, piece: Piece, own: OwnSteps) -> None:
-        body, context, promotion = self.body, self.context, self.context.tuned.promotion
+        body, context, promotion = self.body, self.context, self.context.tensor_cores.promotion
         with self._each_step(own) as (i, stage):
             count = body.let("count", self.filled, 3)
             body.assign(self.filled, (count + 1) % 4)
@@ -55,7 +58,7 @@ class TensorMemoryLoop(MainLoop):
             tile_free = _barrier(context, self.group * BARRIERS + turn)
             body.do("barrier_wait", tile_free, 1 - count // 2)
             self._fill_tile(piece, stage, own.step(i), turn)
-            runs = self._runs(promotion or BLOB_DEPTH)
+            runs = self._runs(promotion or K_TILE)
             for number, run in enumerate(runs):
                 body.do("fence_before_sync")
                 body.do("sync_group", self.group)
@@ -124,7 +127,7 @@ class TensorMemoryLoop(MainLoop):
         return (self.context.warp % 4 * 2 + rep) * WARP_ROWS + which * 8 + self.context.lane // 4
 
     def _scales_of_tile(self, turn: Expr, gemm: int) -> Expr:
-        return self._tile(turn, gemm) + TILE_COLUMNS * BLOB_DEPTH * self.instruction.bits // 8
+        return self._tile(turn, gemm) + TILE_COLUMNS * K_TILE * self.instruction.bits // 8
 
     def _multiply(self, stage: Expr, turn: Expr, instructions: range, accumulate: Expr) -> None:
         body, context, block_m = self.body, self.context, self.context.tiling.block_m

@@ -13,7 +13,7 @@ class WarpgroupLoop(MainLoop):
     def _steps(self, piece: Piece, own: OwnSteps) -> None:
         context = self.context
         self._pin(self.sums, context.accumulators)  # or the compiler may clear them after the first fence
-        if context.tiling.teams > 1:
+        if context.tiling.k_slices > 1:
             self._pausing_steps(piece, own)
         else:
             self._running_steps(piece, own)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from garrison_dsl.ir.expr import Expr, Int, Size, op
 from garrison_dsl.ir.lowered import Var
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.rows import RowMap, TileRows
 from garrison_dsl.templates.writer import BLOCKS
@@ -54,7 +54,7 @@ class Piece:
 class Work:
     def __init__(self, context: Context, row_map: RowMap) -> None:
         self.context, self.row_map, self.body = context, row_map, context.body
-        body, steps, matrices = self.body, context.steps, context.tuned.matrices
+        body, steps, matrices = self.body, context.steps, context.tensor_cores.matrices
         self.block, self.blocks, split_k = Var("block", 1 << 16), Size(BLOCKS), Size(SPLIT_K)
         self.row_tiles = row_map.count_tiles()
 
@@ -62,7 +62,7 @@ class Work:
             return Var(body.variable(name, expr)) if matrices.groups else body.on_host(f"${name}", expr)
 
         # A block sorts the rows that it needs, so routed tiles are dealt in runs: each block then meets few matrices.
-        routed, tiles = matrices.kind == "routed", value("tiles", self.row_tiles * context.column_tiles)
+        routed, tiles = matrices.kind == "gathered", value("tiles", self.row_tiles * context.column_tiles)
         self.whole = Int(0) if routed else value("whole", tiles - tiles % self.blocks)
         pieces = (tiles - self.whole) * op("min", split_k, steps)
         sharers = value("sharers", op("max", op("min", self.blocks, pieces), 1))
@@ -115,7 +115,7 @@ class Work:
 
     def _skipped(self, first: Expr, count: Expr) -> Expr:
         body, steps = self.body, self.context.steps
-        if self.band == 1 or self.context.tuned.matrices.groups:
+        if self.band == 1 or self.context.tensor_cores.matrices.groups:
             return Int(0)  # too few rows to matter, or too few blocks that read the same ones
         share = body.let("pace", op("max", self.share, 1), low=1)
         to_multiple = share - 1 - (first + share - 1) % share

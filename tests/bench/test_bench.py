@@ -41,7 +41,7 @@ def test_a_peer_that_is_wrong_or_broken_is_left_out_with_the_reason(monkeypatch,
 def test_the_lead_is_over_the_fastest_quantized_peer_of_each_cell():
     def cell(rows, first, second):
         entries = {"Garrison": Entry(10, 0), "a": Entry(first, 0), "b": Entry(second, 0), "c": Entry(1, 0, "", False)}
-        return Result("job", {"M": rows}, entries, {}, 100, 101, "tuned", "", 5)
+        return Result("job", {"M": rows}, entries, {}, 100, 101, "tensor-core", "", 5)
 
     assert "each cell: geometric mean 2.000x, lowest 0.50x" in report([cell(1, 5, 40), cell(2, 90, 80)])
 

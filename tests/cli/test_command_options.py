@@ -68,7 +68,7 @@ def test_wrong_usage_is_a_diagnostic(words, message):
 
 @pytest.mark.parametrize("target", [name for name, row in TARGETS.items() if row.backend in ("cpu", "cuda")])
 def test_every_example_kernel_has_a_plan(target):
-    path = "cpu" if target == "cpu" else "tuned"
+    path = "cpu" if target == "cpu" else "tensor-core"
     assert printed("check", KERNELS, "--target", target).count(f"ok, {path} path") == 7
 
 

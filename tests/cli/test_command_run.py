@@ -64,7 +64,7 @@ def test_a_size_that_no_field_shows_comes_from_dims(tensors, tmp_path):
     assert "all 256 elements are within" in printed(*command, "--dims", "K=128")
 
 
-@pytest.mark.parametrize(("flags", "path"), [((), "tuned"), (("--in-place",), "general")])
+@pytest.mark.parametrize(("flags", "path"), [((), "tensor-core"), (("--in-place",), "simt")])
 def test_emulation_runs_a_cuda_path(flags, path):
     out = printed("run", LINEAR, "--target", "sm90", "--emulate", *SMALL, *flags)
     assert "on sm90, emulated" in out and f"path:   {path}" in out and "are within the error bound" in out

@@ -35,8 +35,8 @@ def on_the_fly(x, w):
 
 def assert_carrier(place, outcome, carrier):
     if place != "cpu":
-        instruction = outcome.plan.tuned.instruction
-        assert (str(instruction.row_carrier), str(instruction.column_carrier)) == (carrier, carrier)
+        instruction = outcome.plan.tensor_cores.instruction
+        assert (str(instruction.b_type), str(instruction.a_type)) == (carrier, carrier)
 
 
 @pytest.mark.filterwarnings("error")
@@ -52,7 +52,9 @@ def test_scales_are_folded_only_where_that_is_exact(place, binades):
     w = spec.format("mxfp4").bind({"q": codes, "s": scales}, (72, depth))
     outcome = check(kernel, moved({"x": torch.eye(depth).to(torch.float8_e4m3fn), "w": w}, place), ["w"])
     assert torch.equal(outcome.output.cpu().T, w.dequantize())
-    assert (outcome.plan.tuned.folds_scales, outcome.plan.tuned.promotion) == ((True, 128), (False, 32))[binades > 11]
+    assert (outcome.plan.tensor_cores.folds_scales, outcome.plan.tensor_cores.promotion) == ((True, 128), (False, 32))[
+        binades > 11
+    ]
 
 
 @pytest.mark.filterwarnings("error")

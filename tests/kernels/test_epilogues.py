@@ -44,7 +44,7 @@ def test_epilogue(place, name):
     text = f"{USES}kernel f(x: bfloat16[M, K], w: mxfp4[{rows}, K]{arguments}) -> y: {output}[M, N] {{ {body} }}"
     plan = check_random(place, text, {"M": 43, "N": 200, "K": 256}).plan
     if place != "cpu":
-        assert plan.path == "tuned"
+        assert plan.path == "tensor-core"
         assert (len(plan.programs) > 1) == (name in SECOND_LAUNCH)
 
 

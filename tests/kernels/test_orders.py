@@ -26,7 +26,7 @@ def gradient(w, dy="bfloat16"):
 def test_storage_orders(place, order):
     x, read_x, w, read_w = ORDERS[order]
     text = f"{USES}kernel f(x: {x}, w: {w}) -> y: bfloat16[M, N] {{ y[m, n] = sum[k]({read_x} * {read_w}) }}"
-    assert check_random(place, text, SIZES).plan.path != "general"
+    assert check_random(place, text, SIZES).plan.path != "simt"
 
 
 FORMATS = [

@@ -24,7 +24,7 @@ KERNELS = {
     "ragged gradient": """kernel f(dy: bfloat16[M, N], offsets: int32[E + 1], w: fp8_row[E, N, K])
       -> dx: bfloat16[M, K] {
       dx[m, k] = sum[n](dy[m, n] * w[segment(offsets, m), n, k]) }""",
-    "routed": ROUTED,
+    "gathered": ROUTED,
     "routed and gated": """kernel f(x: fp8_row[T, K], ids: int32[T], w: mxfp4[E, 2 * N, K]) -> y: mxfp8[T, N] {
       y[t, n] = silu(sum[k](x[t, k] * w[ids[t], 2 * n, k])) * sum[k](x[t, k] * w[ids[t], 2 * n + 1, k]) }""",
 }
@@ -41,18 +41,18 @@ def checked_over_dirty_memory(kernel, inputs):
 
 
 @pytest.mark.parametrize(
-    ("place", "name"), cases(list(KERNELS), ["batched", "ragged and gathered", "ragged fp8", "routed"])
+    ("place", "name"), cases(list(KERNELS), ["batched", "ragged and gathered", "ragged fp8", "gathered"])
 )
 def test_rows_find_their_matrices_in_one_launch(place, name):
     plan = check_random(place, USES + KERNELS[name], SIZES).plan
     if place != "cpu":
-        assert plan.tuned.matrices.kind == name.split()[0]
+        assert plan.tensor_cores.matrices.kind == name.split()[0]
         assert len(plan.programs) == 1
 
 
-@pytest.mark.parametrize(("place", "name"), cases(["ragged and gathered", "routed"], ["routed"], ["sm90"]))
+@pytest.mark.parametrize(("place", "name"), cases(["ragged and gathered", "gathered"], ["gathered"], ["sm90"]))
 def test_unprepared_experts(place, name):
-    assert check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path == "general"
+    assert check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path == "simt"
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -31,7 +31,7 @@ def test_tiling(place, name):
     candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
     tiling = next(t for t in candidates if f"{t.block_m}-{t.block_n}-{t.consumers}-{t.family}" == name)
     for split_k, blocks in ((1, 4), (2, 5), (7, 11), (3, 60)):
-        launched = replace(tiling, split_k=split_k, blocks=blocks)
+        launched = replace(tiling, split_k=split_k, ctas=blocks)
         first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
         assert first.comparison.relative_error < 0.003
         assert torch.equal(first.output, second.output)
@@ -60,9 +60,9 @@ def test_partial_sums_are_promoted_in_parts(place, name):
     candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
     tiling = next(t for t in candidates if [t.block_m, t.block_n, t.consumers] == shape and t.family == "wgmma")
     for split_k, blocks in ((1, 1), (3, 5), (4, 11)):
-        launched = replace(tiling, split_k=split_k, blocks=blocks)
+        launched = replace(tiling, split_k=split_k, ctas=blocks)
         outcome = check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared)
-        assert outcome.plan.tuned.promotion and outcome.comparison.relative_error < 0.001
+        assert outcome.plan.tensor_cores.promotion and outcome.comparison.relative_error < 0.001
 
 
 @pytest.mark.parametrize("place", ["sm90", GPU])
@@ -74,7 +74,7 @@ def test_teams_know_their_steps_in_a_share_that_wraps_round(place):
     inputs = moved(random_inputs(kernel._ir, {"M": 40, "N": 256, "K": 1408}), place)
     prepared = kernel.prepare(w=inputs["w"])
     candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
-    tiling = replace(next(t for t in candidates if (t.block_m, t.teams) == (64, 2)), split_k=4, blocks=7)
+    tiling = replace(next(t for t in candidates if (t.block_m, t.k_slices) == (64, 2)), split_k=4, ctas=7)
     assert check(kernel, inputs, tiling=lambda _: tiling, prepared=prepared).comparison.relative_error < 0.004
 
 
@@ -94,8 +94,8 @@ def test_a_stage_is_not_refilled_under_loads_that_wait_behind_a_neighbours_store
     bound = prepared._bind((inputs["x"],), {})
     plan = prepared._plan(bound)
     wanted = (family, *tile, 128, 2)
-    tiling = next(t for t in plan.candidates if (t.family, t.block_m, t.block_n, t.consumers, t.resident) == wanted)
-    tiling = replace(tiling, split_k=3, blocks=2 * plan.request.target.processors)
+    tiling = next(t for t in plan.candidates if (t.family, t.block_m, t.block_n, t.consumers, t.ctas_per_sm) == wanted)
+    tiling = replace(tiling, split_k=3, ctas=2 * plan.request.target.sm_count)
     first = check(kernel, inputs, tiling=lambda _: tiling, prepared=prepared).output
     call, values = prepared._call_for(bound, tiling)
     add_value(values, "x", inputs["x"])

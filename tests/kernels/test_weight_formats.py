@@ -47,7 +47,7 @@ QUICK = [
 
 
 def tuned_unless_on_cpu(place, outcome):
-    assert outcome.plan.path == ("cpu" if place == "cpu" else "tuned")
+    assert outcome.plan.path == ("cpu" if place == "cpu" else "tensor-core")
 
 
 @pytest.mark.filterwarnings("error")
@@ -66,14 +66,14 @@ def test_formats_with_bfloat16_rows(place, format):
 )
 def test_formats_with_float16_rows(place, format):
     outcome = check_random(place, linear(format, "float16", "float16"), {"M": 5, "N": 136, "K": 512})
-    assert str(outcome.plan.tuned.instruction.column_carrier) == "float16"
+    assert str(outcome.plan.tensor_cores.instruction.a_type) == "float16"
 
 
 @pytest.mark.parametrize(("place", "format"), cases(["ct_nvfp4"], "all", ["sm90"]))
 def test_negative_fp8_scales_take_the_longer_decode(place, format):
     with pytest.warns(UserWarning, match="longer decode"):
         outcome = check_random(place, linear(format, uses=OWN), {"M": 21, "N": 136, "K": 512})
-    assert (outcome.plan.path, outcome.plan.recipes[0].kind) == ("tuned", "float32")
+    assert (outcome.plan.path, outcome.plan.recipes[0].kind) == ("tensor-core", "float32")
 
 
 @pytest.mark.filterwarnings("error")
@@ -112,5 +112,5 @@ def test_invented_formats(place, name):
 )
 def test_unprepared_weights_are_read_in_place(place, format):
     outcome = check_random(place, linear(format, y="float32"), {"M": 37, "N": 67, "K": 256}, prepare=())
-    assert outcome.plan.path == "general"
+    assert outcome.plan.path == "simt"
     assert outcome.comparison.relative_error < 1e-6

@@ -9,7 +9,7 @@ from support.checking import THOROUGH, USES, check, check_random, kernel_on, lin
 from support.random_specs import draw
 
 from garrison_dsl.language import library
-from garrison_dsl.passes import metal_schedule
+from garrison_dsl.passes.schedule import metal as metal_schedule
 from garrison_dsl.templates.metal import is_gemv
 from garrison_dsl.tensors import random_inputs
 
@@ -25,7 +25,7 @@ KERNELS = {
       y[m, n] = silu(sum[k](x[m, k] * w[2 * n, k])) * sum[k](x[m, k] * w[2 * n + 1, k]) }""",
     "ragged and gathered": """kernel f(x: bfloat16[T, K], token: int32[M], offsets: int32[E + 1], w: fp8_block[E, N, K])
       -> y: bfloat16[M, N] { y[m, n] = sum[k](x[token[m], k] * w[segment(offsets, m), n, k]) }""",
-    "routed": """kernel f(x: float16[M, K], ids: int64[M, 2], w: mlx[E, N, K]) -> y: float16[M, 2, N] {
+    "gathered": """kernel f(x: float16[M, K], ids: int64[M, 2], w: mlx[E, N, K]) -> y: float16[M, 2, N] {
       y[m, j, n] = sum[k](x[m, k] * w[ids[m, j], n, k]) }""",
     "batched": """kernel f(x: bfloat16[E, M, K], w: nvfp4[E, N, K]) -> y: float32[E, M, N] {
       y[e, m, n] = sum[k](x[e, m, k] * w[e, n, k]) }""",
@@ -35,7 +35,7 @@ KERNELS = {
       y[m, n] = gelu({SUM}) + sum[r](u[m, r] * v[n, r]) }}""",
     "vector": "kernel f(x: bfloat16[K], w: q4_k[N, K]) -> y: float32[N] { y[n] = sum[k](x[k] * w[n, k]) }",
 }
-QUICK = ["nf4", "nf4 gradient", "fp8 rows", "gated to mxfp8", "ragged and gathered", "routed", "batched"]
+QUICK = ["nf4", "nf4 gradient", "fp8 rows", "gated to mxfp8", "ragged and gathered", "gathered", "batched"]
 CHOSEN = os.environ.get("GARRISON_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(40 if THOROUGH else 2)
 FORMATS = [entry.name for entry in library() if entry.is_format and entry.instantiable]

@@ -17,5 +17,5 @@ def seed():
 def device(place, monkeypatch):
     """The device for `place`. For a CUDA target, layers on the CPU run its source in the emulator."""
     if place not in ("cpu", "gpu"):
-        monkeypatch.setattr(weight, "Kernel", partial(weight.Kernel, emulated=replace(TARGETS[place], processors=3)))
+        monkeypatch.setattr(weight, "Kernel", partial(weight.Kernel, emulated=replace(TARGETS[place], sm_count=3)))
     return "cuda" if place == "gpu" else "cpu"

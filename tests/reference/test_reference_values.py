@@ -56,7 +56,7 @@ CASES = {
         }""",
         grouped,
     ),
-    "routed": (
+    "gathered": (
         """(x: float16[T, K], ids: int32[T, J], p: float32[T, J], w: mlx[E, N, K]) -> y: float16[T, J, N] {
           y[t, j, n] = p[t, j] * sum[k](x[t, k] * w[ids[t, j], n, k])
         }""",

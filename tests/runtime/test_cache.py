@@ -10,8 +10,8 @@ from support.checking import THOROUGH, linear
 
 import garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.plan.results import Request
 from garrison_dsl.toolchain import build, parallel
 from garrison_dsl.toolchain.cache import cached
 
@@ -79,7 +79,7 @@ def test_a_script_without_a_main_guard_can_build_in_parallel(tmp_path, pytestcon
     (tmp_path / "script.py").write_text(f"""
 import sys, garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.ir.plan import Request
+from garrison_dsl.plan.results import Request
 from garrison_dsl.passes.pipeline import lower
 from garrison_dsl.toolchain import parallel
 parallel.worker_count = lambda: 2

@@ -10,8 +10,8 @@ from support.checking import linear
 
 import garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.plan.results import Request
 from garrison_dsl.toolchain import build, tools
 
 DRIVER = r"""

@@ -25,9 +25,9 @@ from support.values import assert_same, normal, raw_bytes
 
 import garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.ir.plan import Request
 from garrison_dsl.language import library
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime.formats import quantize_on
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import random_inputs
@@ -279,7 +279,7 @@ def assert_each_got_its_own(place, outputs, kernel, prepared, inputs):
         torch.cuda.synchronize()
     for results, x in zip(outputs, inputs["x"].chunk(2), strict=True):
         alone = check(kernel, {"x": x, "w": inputs["w"]}, prepared=prepared)
-        assert alone.plan.tuned is None or alone.plan.tiling.split_k > 1
+        assert alone.plan.tensor_cores is None or alone.plan.tiling.split_k > 1
         assert results and all(torch.equal(each, alone.output) for each in results)
 
 

@@ -13,10 +13,10 @@ from support.manual import assert_prints, blocks, commands
 import garrison_dsl as gq
 from garrison_dsl.cli import execution, main
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.ir.plan import Request
-from garrison_dsl.ir.tiling import Tiling
-from garrison_dsl.passes.bounds import lower_bound
 from garrison_dsl.passes.pipeline import lower_through
+from garrison_dsl.passes.schedule.bounds import lower_bound
+from garrison_dsl.plan.results import Request
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import records, timing, tuning
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.runtime.search import search
@@ -26,7 +26,7 @@ from garrison_dsl.tensors import random_inputs
 # Two compiled kernels, one for each family of instructions, with a few launches each.
 SPEC = linear("int4_group").removesuffix("}") + "on sm90 { block_m = 8; block_n = 256; threads = 544; stages = 8 } }"
 SIZES = {"M": 3, "N": 256, "K": 512}
-SMALL = replace(TARGETS["sm90"], processors=3)
+SMALL = replace(TARGETS["sm90"], sm_count=3)
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_bounds_name_their_cause_and_grow_as_a_schedule_is_filled_in(rows, colum
     )
     assert lower_bound(plan).limit == limit
     for tiling, _ in plan.ranking:
-        bounds = [lower_bound(plan, each).microseconds for each in (None, replace(tiling, blocks=0), tiling)]
+        bounds = [lower_bound(plan, each).microseconds for each in (None, replace(tiling, ctas=0), tiling)]
         assert bounds == sorted(bounds)
 
 
@@ -150,7 +150,7 @@ def test_a_file_of_version_1_is_read(tmp_path):
     (tmp_path / "records.json").write_text(*blocks("docs/tuning.md", "json"))
     (record,) = records.read(tmp_path / "records.json")
     assert (record.key.gpu, record.kernel, record.microseconds) == ("NVIDIA H100 80GB HBM3", "linear", 10)
-    assert record.tiling == Tiling(16, 64, 64, 128, 8, producers=32, family="mma", resident=2, split_k=4, blocks=256)
+    assert record.tiling == Tiling(16, 64, 64, 128, 8, producers=32, family="mma", ctas_per_sm=2, split_k=4, ctas=256)
 
 
 def test_a_record_with_an_impossible_split_is_ignored():

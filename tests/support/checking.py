@@ -27,7 +27,7 @@ def device_of(place):
 def kernel_on(place, text, name=None):
     """`place` is "cpu", "gpu", or a CUDA target to emulate. Three processors make small problems share tiles."""
     ir = choose_kernel(gq.loads(text)._module, name)
-    return Kernel(ir, None if place in ("cpu", "gpu") else replace(TARGETS[place], processors=3))
+    return Kernel(ir, None if place in ("cpu", "gpu") else replace(TARGETS[place], sm_count=3))
 
 
 def moved(inputs, place):

@@ -68,9 +68,9 @@ class _Drawing:
 
     def row_mapping(self):
         """The output's outer indices; the outer axes of x and their subscripts; the same for the weights."""
-        kind = self.rng.choice(["flat"] * 6 + ["batch", "batch_of_weights", "gather", "segment", "grouped", "routed"])
+        kind = self.rng.choice(["flat"] * 6 + ["batch", "batch_of_weights", "gather", "segment", "grouped", "gathered"])
         index_type = self.rng.choice(["int32", "int32", "int64"])
-        if kind == "routed":
+        if kind == "gathered":
             self.argument("ids", index_type, ["T", "J"])
             return ["t", "j"], ["T"], ["t"], ["E"], ["ids[t, j]"]
         if kind.startswith("batch"):

@@ -2,7 +2,7 @@
 
 from support.checking import kernel_on
 
-from garrison_dsl.ir.plan import Request
+from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime import plans
 
 

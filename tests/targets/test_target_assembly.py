@@ -79,7 +79,7 @@ def test_the_most_crowded_tilings_assemble():
     plan = plan_for("sm90", linear("int4_group"), LARGE)
     for block_m in (128, 256):
         tall = [tiling for tiling in plan.candidates if (tiling.family, tiling.block_m) == ("wgmma", block_m)]
-        crowded = max(tall, key=lambda tiling: tiling.threads * tiling.resident)
+        crowded = max(tall, key=lambda tiling: tiling.threads * tiling.ctas_per_sm)
         assert assemble(plans.emitted(plan.request, crowded).programs[-1], plan.request.target).stat().st_size
 
 

@@ -30,7 +30,7 @@ def test_a_dropped_tiling_has_its_reason(target, budget):
 @pytest.mark.parametrize("target", UNTRIED)
 def test_every_candidate_fits_a_block(target):
     plan = plan_for(target, linear("mxfp4", "mxfp8"), SIZES)
-    largest = max(SharedMemory.of(plan, plan.tuned, tiling, False).total for tiling in plan.candidates)
+    largest = max(SharedMemory.of(plan, plan.tensor_cores, tiling, False).total for tiling in plan.candidates)
     assert BLOCK_KIB[target] * 512 < largest <= BLOCK_KIB[target] * 1024
 
 
@@ -45,4 +45,4 @@ def test_sums_fit_tensor_memory():
     plan = plan_for(
         "sm100", f"{USES}kernel f(x: mxfp8[M, K], w: mxfp4[2 * N, K]) -> y: float32[M, N] {{ {body} }}", SIZES
     )
-    assert max(2 * tiling.block_m * tiling.groups for tiling in plan.candidates) < 512  # scales need columns too
+    assert max(2 * tiling.block_m * tiling.warpgroups for tiling in plan.candidates) < 512  # scales need columns too

@@ -15,7 +15,7 @@ KERNELS = {
       y[m, n] = silu(sum[k](x[m, k] * w[2 * n, k])) * sum[k](x[m, k] * w[2 * n + 1, k]) }""",
     "two promoted sums": """kernel f(x: fp8_group[M, K], w: fp8_block[2 * N, K]) -> y: mxfp8[M, N] {
       y[m, n] = silu(sum[k](x[m, k] * w[n, k])) * sum[k](x[m, k] * w[N + n, k]) }""",
-    "routed": """kernel f(x: mxfp4[T, K], ids: int32[T, J], w: mxfp4[E, N, K]) -> y: bfloat16[T, J, N] {
+    "gathered": """kernel f(x: mxfp4[T, K], ids: int32[T, J], w: mxfp4[E, N, K]) -> y: bfloat16[T, J, N] {
       y[t, j, n] = sum[k](x[t, k] * w[ids[t, j], n, k]) }""",
     "ragged and gathered": """kernel f(x: nvfp4[T, K], token: int32[M], offsets: int32[E + 1], w: nvfp4[E, N, K])
       -> y: bfloat16[M, N] { y[m, n] = sum[k](x[token[m], k] * w[segment(offsets, m), n, k]) }""",
@@ -36,10 +36,10 @@ SIZES = {"T": 45, "J": 3, "M": 50, "E": 5, "N": 160, "K": 256}
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    chosen(itertools.product(UNTRIED, KERNELS), sm100=["two sums", "input gradient"], sm120=["routed"]),
+    chosen(itertools.product(UNTRIED, KERNELS), sm100=["two sums", "input gradient"], sm120=["gathered"]),
 )
 def test_kernel(target, name):
-    assert check_random(target, USES + KERNELS[name], SIZES).plan.path == "tuned"
+    assert check_random(target, USES + KERNELS[name], SIZES).plan.path == "tensor-core"
 
 
 # pair, block_m, block_n
@@ -72,7 +72,7 @@ def test_tiles_shared_among_blocks(target, tiling):
     prepared = kernel.prepare(w=inputs["w"])
     best = prepared._plan(prepared._bind((inputs["x"],), {})).tiling
     for split_k, blocks in ((1, 2), (2, 5), (7, 11)):
-        launched = replace(best, split_k=split_k, blocks=blocks)
+        launched = replace(best, split_k=split_k, ctas=blocks)
         first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
         assert first.comparison.relative_error < 0.003
         assert torch.equal(first.output, second.output)

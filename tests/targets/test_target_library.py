@@ -18,7 +18,7 @@ FORMATS = [entry.name for entry in library() if entry.is_format and entry.instan
 @pytest.mark.parametrize(("target", "w"), chosen(itertools.product((*UNTRIED, "sm90"), FORMATS), sm120=["q4_0"]))
 def test_library_format(target, w, x):
     text = linear(w, x, uses=f"{USES}use std.ct; use std.bitnet")
-    assert check_random(target, text, {"M": 19, "N": 136, "K": 512}).plan.path == "tuned"
+    assert check_random(target, text, {"M": 19, "N": 136, "K": 512}).plan.path == "tensor-core"
 
 
 @pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow general kernel)")

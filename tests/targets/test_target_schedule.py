@@ -44,11 +44,11 @@ def test_expected_tiles_are_those_of_random_routing(tokens):
     counts = torch.stack([each.bincount(minlength=128) for each in ids])
     for block_m in (8, 16, 64, 128):
         drawn = (counts / block_m).ceil().sum(1).mean().item()
-        expected = problem_of(plan, plan.tuned).tiles(replace(plan.tiling, block_m=block_m))
+        expected = problem_of(plan, plan.tensor_cores).tiles(replace(plan.tiling, block_m=block_m))
         assert expected == pytest.approx(drawn, rel=0.05)
 
 
 @pytest.mark.parametrize(("x", "w"), [("fp8_row", "fp8_row"), ("fp8_row", "mxfp4"), ("int8_row", "int8_group")])
 def test_released_pins_at_the_limit_of_the_registers_are_still_met(x, w):
     pinned = with_pins(linear(w, x), block_m=128, block_n=128, threads=256)
-    assert plan_for("sm90", pinned, {"M": 128, "N": 128, "K": 128}).tiling.reps == 2
+    assert plan_for("sm90", pinned, {"M": 128, "N": 128, "K": 128}).tiling.mma_tiles == 2

@@ -23,7 +23,7 @@ QUICK = {
 @pytest.mark.parametrize(("target", "pair"), chosen(itertools.product(UNTRIED, PAIRS), **QUICK))
 def test_operand_pair(target, pair):
     x, w = PAIRS[pair]
-    assert check_random(target, linear(w, x), SIZES).plan.path == "tuned"
+    assert check_random(target, linear(w, x), SIZES).plan.path == "tensor-core"
 
 
 def with_scales(tensor, change):
@@ -40,7 +40,7 @@ def test_negative_nvfp4_scales(target, name):
     inputs[name] = with_scales(inputs[name], lambda s: s ^ torch.randint(2, s.shape, generator=generator).byte() * 128)
     outcome = check(kernel, inputs, ["w"])
     assert outcome.comparison.relative_error < 0.004
-    assert (outcome.plan.tuned.instruction.kind == "mxf4nvf4") == ((target, name) == ("sm120", "x"))
+    assert (outcome.plan.tensor_cores.instruction.kind == "mxf4nvf4") == ((target, name) == ("sm120", "x"))
 
 
 @pytest.mark.parametrize(("target", "pair"), [("sm100", "mxfp8 x mxfp4"), ("sm120", "mxfp4"), ("sm120", "nvfp4")])
@@ -72,7 +72,7 @@ ODD_NIBBLES = {
 )
 def test_packed_fp4_at_odd_nibbles(target, name):
     plan = check_random(target, ODD_NIBBLES[name], {**SIZES, "K": 333 if name == "flattened" else 352}).plan
-    assert str(plan.tuned.instruction.row_carrier) == {"sm100": "float8_e4m3fn", "sm120": "float4_e2m1fn"}[target]
+    assert str(plan.tensor_cores.instruction.b_type) == {"sm100": "float8_e4m3fn", "sm120": "float4_e2m1fn"}[target]
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ from functools import lru_cache
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Expr, constant, op
+from garrison_dsl.ir.expr import Expr, constant, op, product
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import Packed, Scheduled, Tuned, extend, product
-from garrison_dsl.ir.tiling import Estimate, Tiling
-from garrison_dsl.passes.costs import Problem, estimate
-from garrison_dsl.passes.decoders import count_steps
-from garrison_dsl.passes.tilings import general_tiling, tuned_tilings
+from garrison_dsl.passes.schedule.costs import Problem, estimate
+from garrison_dsl.passes.schedule.cuda import general_tiling, tuned_tilings
+from garrison_dsl.passes.unpack.decoders import count_steps
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.results import Packed, Scheduled, TensorCores, extend
+from garrison_dsl.plan.tiling import Estimate, Tiling
 
 CPU_TILING = Tiling(block_m=96, block_n=64, block_k=512, consumers=1)
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
@@ -24,11 +24,11 @@ SPLITS = (1, 2, 3, 4, 6, 8, 16)
 
 def run(plan: Packed) -> Scheduled:
     pins = _pins(plan)
-    if plan.tuned is None:
-        tiling, dropped = general_tiling(plan, pins) if plan.path == "general" else (CPU_TILING, ())
+    if plan.tensor_cores is None:
+        tiling, dropped = general_tiling(plan, pins) if plan.path == "simt" else (CPU_TILING, ())
         unsized = extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
         return for_sizes(unsized, plan.request.expected_sizes)
-    fit, dropped = tuned_tilings(plan, plan.tuned, pins)
+    fit, dropped = tuned_tilings(plan, plan.tensor_cores, pins)
     unranked = extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=dropped)
     return for_sizes(unranked, plan.request.expected_sizes)
 
@@ -37,23 +37,23 @@ def for_sizes(plan: Scheduled, sizes: Mapping[str, int]) -> Scheduled:
     """The same candidates, ranked for other dynamic sizes."""
     plan = replace(plan, request=replace(plan.request, expected_sizes=sizes))
     if plan.path == "metal":
-        from garrison_dsl.passes import metal_schedule
+        from garrison_dsl.passes.schedule import metal as metal_schedule
 
         tiling, dropped = metal_schedule.choose(plan, _pins(plan), sizes)
         return replace(plan, tiling=tiling, dropped=dropped)
-    if plan.tuned is None:
+    if plan.tensor_cores is None:
         return plan
-    pin, problem = _pins(plan).get("split_k"), problem_of(plan, plan.tuned)
+    pin, problem = _pins(plan).get("split_k"), problem_of(plan, plan.tensor_cores)
     ranking = _rank(
-        problem, plan.candidates, (pin.value,) if pin else SPLITS, plan.tuned.instructions, plan.request.target
+        problem, plan.candidates, (pin.value,) if pin else SPLITS, plan.tensor_cores.instructions, plan.request.target
     )
     return replace(plan, tiling=ranking[0][0], ranking=ranking)
 
 
 def verify(plan: Scheduled) -> None:
-    if plan.tuned:
+    if plan.tensor_cores:
         assert all(getattr(plan.tiling, name) == pin.value for name, pin in _pins(plan).items())
-        assert plan.tiling.stages >= 2 and plan.tiling.blocks >= 1
+        assert plan.tiling.stages >= 2 and plan.tiling.ctas >= 1
 
 
 def describe(plan: Scheduled) -> list[str]:
@@ -76,7 +76,7 @@ def _rank(
             continue
         for split_k in splits:
             launch = launched(problem, tiling, split_k, target)
-            outcome = min(launch.blocks, tiles % launch.blocks * split_k), split_k > 1 and problem.deals_runs
+            outcome = min(launch.ctas, tiles % launch.ctas * split_k), split_k > 1 and problem.deals_runs
             if outcome not in seen and (split_k <= problem.steps or len(splits) == 1):
                 seen.add(outcome)
                 ranking.append((launch, estimate(problem, launch, instructions[tiling.family], target)))
@@ -86,10 +86,10 @@ def _rank(
 def launched(problem: Problem, tiling: Tiling, split_k: int, target: Target) -> Tiling:
     # Routing data can make more tiles than expected, so such kernels get every block that fits.
     wanted = math.inf if problem.depends_on_data else problem.tiles(tiling) * split_k
-    return replace(tiling, split_k=split_k, blocks=int(min(target.processors * tiling.resident, wanted)))
+    return replace(tiling, split_k=split_k, ctas=int(min(target.sm_count * tiling.ctas_per_sm, wanted)))
 
 
-def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
+def problem_of(plan: Packed, tuned: TensorCores, least: bool = False) -> Problem:
     """Rows are rounded up, so that nearby sizes share one ranking; `least` errs on the low side instead."""
 
     def expected(expr: Expr) -> int:
@@ -111,14 +111,14 @@ def problem_of(plan: Packed, tuned: Tuned, least: bool = False) -> Problem:
         rows=each,
         spread=spread,
         columns=expected(plan.column.extent),
-        steps=expected(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH)),
+        steps=expected(op("cdiv", plan.gemms[0].axis.extent, K_TILE)),
         sums=len(plan.gemms),
-        blob_bytes=sum(packing.blob_bytes for packing in plan.packings),
+        packed_tile_bytes=sum(packing.packed_tile_bytes for packing in plan.packings),
         decode_steps=decode_steps - table_steps,
         table_steps=table_steps,
-        promote_steps=per_promotion * BLOB_DEPTH / tuned.promotion if tuned.promotion else 0,
-        row_scales=0 if tuned.source.scale is None else BLOB_DEPTH // tuned.source.scale_grain,
-        deals_runs=matrices.kind == "routed",
+        promote_steps=per_promotion * K_TILE / tuned.promotion if tuned.promotion else 0,
+        row_scales=0 if tuned.source.scale is None else K_TILE // tuned.source.scale_group_size,
+        deals_runs=matrices.kind == "gathered",
         depends_on_data=bool(matrices.groups),
     )
 

@@ -11,10 +11,10 @@ from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.expr import Expr, Int, walk
 from garrison_dsl.ir.lowered import Call, word
 from garrison_dsl.ir.numbers import holds_exactly, nearest_code, rounded
-from garrison_dsl.ir.packing import THREAD_CODES, code_word
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16, FloatType, IntType
-from garrison_dsl.passes.cores import finite
-from garrison_dsl.passes.extraction import ALL_BITS, Extraction, plan_extraction, repeat
+from garrison_dsl.passes.select.cores import finite
+from garrison_dsl.passes.unpack.extraction import ALL_BITS, Extraction, plan_extraction, repeat
+from garrison_dsl.plan.packing import THREAD_CODES, code_word
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from garrison_dsl.hardware.instructions import BlockScale, Carrier, Instruction
 from garrison_dsl.ir.expr import Expr, Int, constant, op
 from garrison_dsl.ir.lowered import Guarded, Slot
 from garrison_dsl.ir.numbers import contains_type
-from garrison_dsl.ir.packing import BLOB_DEPTH
-from garrison_dsl.ir.plan import Factored, Form, Operand, Rejection
-from garrison_dsl.ir.simplify import grain
+from garrison_dsl.ir.simplify import group_size
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16
 from garrison_dsl.passes.contract import factors_of
-from garrison_dsl.passes.cores import Joined, core_values, exact_unit, finite
-from garrison_dsl.passes.folding import Fold
-from garrison_dsl.passes.rows import Unfit
+from garrison_dsl.passes.select.cores import Joined, core_values, exact_unit, finite
+from garrison_dsl.passes.select.folding import Fold
+from garrison_dsl.passes.select.operands import Unfit
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.results import Factored, Form, Operand, Rejection
 
 LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
 
@@ -29,13 +29,13 @@ class Choice:
     row_value: Expr  # in the carrier
     row_unit: float = 1.0
     row_scales: tuple[Expr, ...] = ()
-    column_units: tuple[float, ...] = ()
+    b_units: tuple[float, ...] = ()
     promotion: int | None = None
     folds_scales: bool = False
 
 
 def choose(plan: Factored, rejections: list[Rejection]) -> Choice:
-    row = plan.row_operands[0]
+    row = plan.a_operands[0]
     if row.form and core_values(row):
         try:
             return _narrow(plan, row, row.form, rejections)
@@ -53,8 +53,8 @@ def _narrow(plan: Factored, row: Operand, form: Form, rejections: list[Rejection
     for instruction in offered:
         if instruction.scale and not scales:
             continue
-        row_unit = _unit(plan, row, instruction.row_carrier)
-        units = [_unit(plan, column, instruction.column_carrier) for column in plan.column_operands]
+        row_unit = _unit(plan, row, instruction.b_type)
+        units = [_unit(plan, column, instruction.a_type) for column in plan.b_operands]
         if not row_unit or not all(units):
             continue
         if instruction.scale and (why := _why_not_native(plan, instruction.scale)):
@@ -64,10 +64,10 @@ def _narrow(plan: Factored, row: Operand, form: Form, rejections: list[Rejection
             rejections += filter(None, [passed_over])
         value = form.core if row_unit == 1 else op("*", form.core, 1 / row_unit)
         promotion = None if instruction.scale else _promotion(instruction, scales, constant(row.along.extent))
-        folds = not instruction.scale and _folds_scales(plan, form, instruction.column_carrier)
-        promotion = BLOB_DEPTH if folds else promotion
+        folds = not instruction.scale and _folds_scales(plan, form, instruction.a_type)
+        promotion = K_TILE if folds else promotion
         return Choice(instruction, value, row_unit, form.scales, tuple(filter(None, units)), promotion, folds)
-    carriers = ", ".join(dict.fromkeys(str(each.column_carrier) for each in offered))
+    carriers = ", ".join(dict.fromkeys(str(each.a_type) for each in offered))
     raise Unfit(f"the two cores are not both exact in one of {target.name}'s 8-bit carriers ({carriers})")
 
 
@@ -79,41 +79,41 @@ def _unit(plan: Factored, operand: Operand, carrier: Carrier) -> float | None:
 
 def _inner_scales(plan: Factored) -> list[tuple[Expr, int]]:
     """The scales that vary along the sum, each with its grain within a stage."""
-    row, scales = plan.row_operands[0], []
-    if plan.column_operands[0].along == plan.column:
+    row, scales = plan.a_operands[0], []
+    if plan.b_operands[0].along == plan.column:
         raise Unfit("the column operand's scales are shared along the column, not along the sum")
-    for operand in (row, *plan.column_operands):
+    for operand in (row, *plan.b_operands):
         form = operand.form
         if form is None or core_values(operand) is None:
             raise Unfit("the column operand has no core of at most 8 bits")
         if form.offset is not None or (operand is row and form.zero is not None):
             raise Unfit(f"{show(form.offset or form.zero or Int(0))} is added, so it cannot be applied to partial sums")
-        if form.zero is not None and grain(form.zero, operand.along) % 16:
+        if form.zero is not None and group_size(form.zero, operand.along) % 16:
             raise Unfit(f"the zero point {show(form.zero)} changes within a register")
-        scales += [(scale, math.gcd(grain(scale, operand.along), BLOB_DEPTH)) for scale in form.scales]
+        scales += [(scale, math.gcd(group_size(scale, operand.along), K_TILE)) for scale in form.scales]
     return scales
 
 
 def _why_not_native(plan: Factored, block: BlockScale) -> str | None:
     if plan.request.trust != "recipe":
         return "some prepared scales are negative or not finite"
-    for operand in (plan.row_operands[0], *plan.column_operands):
+    for operand in (plan.a_operands[0], *plan.b_operands):
         match operand.form.scales if operand.form else ():
             case ():
                 pass
             case (Slot(type=element) as scale,) if (
-                element == block.type and grain(scale, operand.along) % block.grain == 0
+                element == block.type and group_size(scale, operand.along) % block.group_size == 0
             ):
                 pass
             case scales:
-                return f"{' * '.join(map(show, scales))} is not one {block.type} for each {block.grain} products"
+                return f"{' * '.join(map(show, scales))} is not one {block.type} for each {block.group_size} products"
     return None
 
 
 def _folds_scales(plan: Factored, row_form: Form, carrier: Carrier) -> bool:
-    whole_stages = all(grain(scale, plan.row_operands[0].along) % BLOB_DEPTH == 0 for scale in row_form.scales)
+    whole_stages = all(group_size(scale, plan.a_operands[0].along) % K_TILE == 0 for scale in row_form.scales)
     allowed = plan.request.may_fold and plan.request.trust == "recipe" and whole_stages
-    return allowed and all(Fold.of(column, carrier) for column in plan.column_operands)
+    return allowed and all(Fold.of(column, carrier) for column in plan.b_operands)
 
 
 def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], depth: int) -> int | None:
@@ -123,12 +123,12 @@ def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], depth: 
     if scales:
         return min(run for _, run in scales)
     lasts = depth <= LONGEST_INTEGER_SUM if instruction.sums_integers else instruction.accumulator_bits >= 24
-    return None if lasts else BLOB_DEPTH
+    return None if lasts else K_TILE
 
 
 def _wide(plan: Factored) -> Choice:
-    row = plan.row_operands[0]
-    plain = [slot for operand in (row, *plan.column_operands) for slot in _plain_factors(operand)]
+    row = plan.a_operands[0]
+    plain = [slot for operand in (row, *plan.b_operands) for slot in _plain_factors(operand)]
     carrier: Carrier = FLOAT16 if any(slot.type == FLOAT16 for slot in plain) else BFLOAT16
     for slot in plain:
         if not contains_type(carrier, slot.type):
@@ -136,7 +136,7 @@ def _wide(plan: Factored) -> Choice:
     if carrier == FLOAT16 and not _fits_float16(row):
         raise Unfit(f"the row operand {show(row.value)} could overflow float16, which a plain argument requires")
     offered = plan.request.target.instructions
-    return Choice(next(each for each in offered if each.column_carrier == carrier), row.value)
+    return Choice(next(each for each in offered if each.a_type == carrier), row.value)
 
 
 def _plain_factors(operand: Operand) -> Iterator[Slot]:

@@ -10,10 +10,10 @@ from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.expr import Bitcast, Expr, Int
 from garrison_dsl.ir.lowered import Code, Slot, bit_field
 from garrison_dsl.ir.numbers import evaluate, holds_exactly
-from garrison_dsl.ir.plan import Operand
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.types import all_values
 from garrison_dsl.passes.factor import code_bits
+from garrison_dsl.plan.results import Operand
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from garrison_dsl.ir.expr import Expr, Int, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, product, substitute, walk
 from garrison_dsl.ir.lowered import Slot
 from garrison_dsl.ir.numbers import nearest_code
-from garrison_dsl.ir.plan import Form, product
 from garrison_dsl.ir.types import FLOAT32, FloatType, IntType
-from garrison_dsl.passes.cores import Joined, finite, tabulate
+from garrison_dsl.passes.select.cores import Joined, finite, tabulate
+from garrison_dsl.plan.results import Form
 
 
 def gap_left_out(gap: int, form: Form, carrier: FloatType) -> int:

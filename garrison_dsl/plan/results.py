@@ -9,13 +9,13 @@ from typing import Any, Literal, TypeVar
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Expr, Int, chain
+from garrison_dsl.ir.expr import Expr, Int, product
 from garrison_dsl.ir.kernels import Kernel, Tensor
 from garrison_dsl.ir.lowered import Axis, Within
-from garrison_dsl.ir.packing import Packing, Recipe
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.ir.program import Program, Scratch
-from garrison_dsl.ir.tiling import Estimate, Tiling
+from garrison_dsl.plan.packing import Packing, Recipe
+from garrison_dsl.plan.tiling import Estimate, Tiling
 
 # How far `prepare` found that the weights' values can be trusted: to suit a short recipe, only to fit the
 # carrier, or not even that.
@@ -59,8 +59,8 @@ class Elementwise:
 @dataclass(frozen=True)
 class Gemm:
     axis: Axis
-    row_operand: Expr  # the factors that do not use the column
-    column_operand: Expr
+    a_operand: Expr  # the factors that do not use the column
+    b_operand: Expr
 
 
 @dataclass(frozen=True)
@@ -111,15 +111,15 @@ class Operand:
 
 @dataclass(frozen=True)
 class Factored(Contracted):
-    row_operands: tuple[Operand, ...]
-    column_operands: tuple[Operand, ...]
+    a_operands: tuple[Operand, ...]
+    b_operands: tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
 class Matrices:
     """How a row finds its weight matrix."""
 
-    kind: Literal["flat", "batched", "ragged", "routed"]
+    kind: Literal["flat", "batched", "ragged", "gathered"]
     selectors: tuple[Within, ...] = ()
     batch_axes: int = 0  # batched: this many leading axes pick the matrix
     segments: int = 0  # ragged
@@ -135,7 +135,7 @@ class Matrices:
     @property
     def groups(self) -> int:
         """Runs of rows in the device's table: one per matrix, and one at each end for rows that have none."""
-        return {"ragged": self.segments + 2, "routed": self.count + 2}.get(self.kind, 0)
+        return {"ragged": self.segments + 2, "gathered": self.count + 2}.get(self.kind, 0)
 
 
 @dataclass(frozen=True)
@@ -147,21 +147,23 @@ class RowSource:
     present: Expr
     length: int
     pitch: int | None  # if the rows are evenly spaced, so that the copy engine can fetch them
-    scale: Expr | None = None  # a word for each `scale_grain` steps: a float32 to promote by, or block scales' codes
-    scale_grain: int = 128
+    scale: Expr | None = (
+        None  # a word for each `scale_group_size` steps: a float32 to promote by, or block scales' codes
+    )
+    scale_group_size: int = 128
     code: Expr | None = None  # set where nothing can be copied, so that producers compute each element's code
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TensorCores:
     instructions: tuple[Instruction, ...]  # alike in all but their family
     transposed: bool
     matrices: Matrices
     source: RowSource
-    staging: Elementwise | None
+    pre_pass: Elementwise | None
     promotion: int | None  # partial sums join the float32 total after this many products
     folds_scales: bool  # the column operands', into the carrier; only a stage's largest is promoted
-    column_units: tuple[float, ...]  # each column operand travels divided by this
+    b_units: tuple[float, ...]  # each column operand travels divided by this
     epilogue: Expr
 
     @property
@@ -171,7 +173,7 @@ class Tuned:
 
 @dataclass(frozen=True)
 class Selected(Factored):
-    tuned: Tuned | None
+    tensor_cores: TensorCores | None
     rejections: tuple[Rejection, ...]
 
     @property
@@ -179,7 +181,7 @@ class Selected(Factored):
         if not self.gemms:
             return "elementwise"
         backend = self.request.target.backend
-        return "tuned" if self.tuned else "general" if backend == "cuda" else backend
+        return "tensor-core" if self.tensor_cores else "simt" if backend == "cuda" else backend
 
 
 @dataclass(frozen=True)
@@ -218,7 +220,3 @@ _Stage = TypeVar("_Stage")
 
 def extend(earlier: Contracted, stage: type[_Stage], **new: Any) -> _Stage:
     return stage(**{**{each.name: getattr(earlier, each.name) for each in fields(earlier)}, **new})
-
-
-def product(*factors: Expr) -> Expr:
-    return chain("*", factors) if factors else Int(1)

@@ -11,9 +11,9 @@ from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import KIB
 from garrison_dsl.ir.expr import constant, op
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS, HALF_DEPTH
-from garrison_dsl.ir.plan import Packed, Rejection, Tuned
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS
+from garrison_dsl.plan.results import Packed, Rejection, TensorCores
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates import general
 from garrison_dsl.templates.tuned.producer import working_warps
 from garrison_dsl.templates.tuned.registers import (
@@ -30,14 +30,14 @@ MOST_STAGES = 8
 FEWEST_STAGES, QUEUE_US = 4, 0.9  # beyond the fewest, as many stages as DRAM fills in this time
 
 
-def tuned_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[list[Tiling], tuple[Rejection, ...]]:
+def tuned_tilings(plan: Packed, tuned: TensorCores, pins: dict[str, Pin]) -> tuple[list[Tiling], tuple[Rejection, ...]]:
     target, encoding = plan.request.target, fused_encoding(plan)
     fit, dropped = [], []
     for tiling in _candidates(plan, tuned, _block_k(plan, tuned, pins.get("block_k"))):
-        room = target.shared_bytes // tiling.resident - KIB
+        room = target.shared_bytes // tiling.ctas_per_sm - KIB
         one, two = (SharedMemory.of(plan, tuned, replace(tiling, stages=n), encoding is not None).total for n in (1, 2))
         stages = max(
-            min((room - one) // (two - one) + 1, _useful_stages(plan, tiling)) // tiling.teams * tiling.teams, 2
+            min((room - one) // (two - one) + 1, _useful_stages(plan, tiling)) // tiling.k_slices * tiling.k_slices, 2
         )
         stages = pins["stages"].value if "stages" in pins else stages
         needed, available = needed_registers(plan, tuned, tiling), consumer_registers(target, tuned, tiling)
@@ -52,7 +52,7 @@ def tuned_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[lis
             why = f"tensor memory: needs {columns} columns, and a block has {TENSOR_COLUMNS}"
         elif not 2 <= stages <= 32:
             why = "stages: the ring needs 2 to 32"
-        elif tiling.teams > 1 and (stages % tiling.teams or stages < 2 * tiling.teams):
+        elif tiling.k_slices > 1 and (stages % tiling.k_slices or stages < 2 * tiling.k_slices):
             why = "teams: each needs the same number of stages, and at least two"
         elif encoding and tiling.block_n % constant(encoding.run):
             why = f"output scales: {constant(encoding.run)} columns share one"
@@ -66,12 +66,14 @@ def tuned_tilings(plan: Packed, tuned: Tuned, pins: dict[str, Pin]) -> tuple[lis
 def _useful_stages(plan: Packed, tiling: Tiling) -> int:
     """With more weights in flight than DRAM's latency calls for, some blocks starve the others and all end late."""
     target = plan.request.target
-    in_flight = tiling.resident * tiling.block_n // BLOB_ROWS * sum(packing.blob_bytes for packing in plan.packings)
-    enough = FEWEST_STAGES + int(QUEUE_US * target.dram_bytes_per_us / target.processors / in_flight)
-    return max(min(enough, MOST_STAGES) if tiling.block_m <= 64 else MOST_STAGES, 3 * tiling.teams)
+    in_flight = (
+        tiling.ctas_per_sm * tiling.block_n // PACKED_ROWS * sum(packing.packed_tile_bytes for packing in plan.packings)
+    )
+    enough = FEWEST_STAGES + int(QUEUE_US * target.dram_bytes_per_us / target.sm_count / in_flight)
+    return max(min(enough, MOST_STAGES) if tiling.block_m <= 64 else MOST_STAGES, 3 * tiling.k_slices)
 
 
-def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
+def _candidates(plan: Packed, tuned: TensorCores, block_k: int) -> Iterator[Tiling]:
     target = plan.request.target
     uses_tensor_memory = tuned.instruction.family == "tcgen05"
     all_reps, block_ms = (2,) if tuned.transposed or uses_tensor_memory else (1, 2), BLOCK_MS[uses_tensor_memory:]
@@ -85,26 +87,26 @@ def _candidates(plan: Packed, tuned: Tuned, block_k: int) -> Iterator[Tiling]:
             crowds += [(resident, 1) for resident in (2, 3, 4)]
             crowds += [(1, teams) for teams in (2, 3, 4) if groups * teams <= 4 and reps == all_reps[0]]
         for (resident, teams), pair_table in itertools.product(crowds, tables):
-            shape = block_m, BLOB_ROWS * groups * reps, block_k
+            shape = block_m, PACKED_ROWS * groups * reps, block_k
             tiling = Tiling(*shape, 128 * groups * teams, 2, producers, instruction.family, resident, pair_table, teams)
             # Registers move between whole warpgroups only. Three such blocks start with so few that they spill.
             cramped = needed_registers(plan, tuned, tiling) > consumer_registers(target, tuned, tiling)
-            tiling = replace(tiling, producers=128) if cramped and target.moves_registers and resident < 3 else tiling
+            tiling = replace(tiling, producers=128) if cramped and target.has_setmaxnreg and resident < 3 else tiling
             if tiling.threads * resident <= target.threads:
                 yield tiling
 
 
-def _block_k(plan: Packed, tuned: Tuned, pin: Pin | None) -> int:
+def _block_k(plan: Packed, tuned: TensorCores, pin: Pin | None) -> int:
     """How much of the sum is decoded at a time. A stage always holds a blob's whole depth."""
     instruction, name, target = tuned.instruction, plan.request.kernel.name, plan.request.target.name
-    step = HALF_DEPTH if tuned.transposed else instruction.k
-    possible = [depth for depth in range(step, BLOB_DEPTH + 1, step) if BLOB_DEPTH % depth == 0]
+    step = HALF_K_TILE if tuned.transposed else instruction.k
+    possible = [depth for depth in range(step, K_TILE + 1, step) if K_TILE % depth == 0]
     if pin is None or pin.value in possible:
-        return pin.value if pin else HALF_DEPTH
+        return pin.value if pin else HALF_K_TILE
     if pin.value % instruction.k:
         why = f"is not a multiple of {instruction.k}, the K of the {instruction.shape()} instruction that '{name}' uses"
     else:
-        why = f"does not divide a stage of {BLOB_DEPTH} into parts that '{name}' can decode"
+        why = f"does not divide a stage of {K_TILE} into parts that '{name}' can decode"
     below, above = (
         [depth for depth in possible if depth < pin.value],
         [depth for depth in possible if depth > pin.value],
@@ -114,7 +116,7 @@ def _block_k(plan: Packed, tuned: Tuned, pin: Pin | None) -> int:
 
 
 def _meet_pins(
-    plan: Packed, tuned: Tuned, fit: list[Tiling], dropped: list[tuple[Tiling, str]], pins: dict[str, Pin]
+    plan: Packed, tuned: TensorCores, fit: list[Tiling], dropped: list[tuple[Tiling, str]], pins: dict[str, Pin]
 ) -> list[Tiling]:
     where = f"'{plan.request.kernel.name}' on {plan.request.target.name}"
     if not fit:
@@ -126,9 +128,9 @@ def _meet_pins(
         )
     for name, pin in pins.items():
         if name in ("stages", "split_k"):
-            steps = constant(op("cdiv", plan.gemms[0].axis.extent, BLOB_DEPTH))
+            steps = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE))
             if name == "split_k" and pin.value > steps:
-                message = f"split_k = {pin.value} is more than the {steps} steps of {BLOB_DEPTH} in the sum of {where}"
+                message = f"split_k = {pin.value} is more than the {steps} steps of {K_TILE} in the sum of {where}"
                 raise error(message, f"use at most {steps}, or remove the pin", pin.span)
             continue
         possible = sorted({getattr(tiling, name) for tiling in fit})

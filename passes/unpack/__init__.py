@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from garrison_dsl.ir.expr import Expr, Int, constant, op, rewrite, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, constant, op, product, rewrite, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Slot, Within
 from garrison_dsl.ir.numbers import contains_type, unit_roundoff
-from garrison_dsl.ir.packing import THREAD_CODES, WHOLE_OVERFLOWS, Coordinates, Recipe
-from garrison_dsl.ir.plan import ORDER, Form, Operand, Selected, Tuned, Unpacked, extend, product
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import FLOAT16, FloatType
-from garrison_dsl.passes.recipes import RecipeBuilder, overflows, times_in_float32
+from garrison_dsl.passes.unpack.recipes import RecipeBuilder, overflows, times_in_float32
+from garrison_dsl.plan.packing import THREAD_CODES, WHOLE_OVERFLOWS, Coordinates, Recipe
+from garrison_dsl.plan.results import ORDER, Form, Operand, Selected, TensorCores, Unpacked, extend
 
 _SMALLEST_FLOAT32 = 2.0**-149
 _FLUSHED = 2.0**-110  # Metal may take a subnormal scale for zero, and with it a code of up to 2^16
 
 
 def run(plan: Selected) -> Unpacked:
-    tuned = plan.tuned
+    tuned = plan.tensor_cores
     recipes = tuple(_recipe(plan, tuned, number) for number in range(len(plan.gemms))) if tuned else ()
     return extend(plan, Unpacked, recipes=recipes, precision=_precision(plan, recipes))
 
@@ -36,8 +36,8 @@ def describe(plan: Unpacked) -> list[str]:
     lines = []
     for number, recipe in enumerate(plan.recipes):
         lines.append(f"acc{number} recipe: {describe_recipe(recipe)}")
-        for index, stream in enumerate(recipe.streams):
-            lines.append(f"  stream{index}: {stream.bits} bits for each {stream.grain} steps: {show(stream.code)}")
+        for index, stream in enumerate(recipe.group_fields):
+            lines.append(f"  stream{index}: {stream.bits} bits for each {stream.group_size} steps: {show(stream.code)}")
         lines += [f"  register {index}: {show(recipe.registers[index])}" for index in range(4)]
         lines += [f"  left for the epilogue: {recipe.multiplier:g}"] if recipe.multiplier != 1 else []
     return [*lines, f"error bound: {describe_precision(plan.precision)}"]
@@ -51,8 +51,8 @@ def describe_precision(precision: Precision) -> str:
     return f"{precision.relative:.2e} * sum |a * b| + {precision.underflow:.1e} * sum (|a| + |b|)"
 
 
-def _recipe(plan: Selected, tuned: Tuned, number: int) -> Recipe:
-    operand, summed = plan.column_operands[number], plan.gemms[number].axis
+def _recipe(plan: Selected, tuned: TensorCores, number: int) -> Recipe:
+    operand, summed = plan.b_operands[number], plan.gemms[number].axis
     row, depth = (summed, plan.column) if tuned.transposed else (plan.column, summed)
     selectors = tuned.matrices.selectors
     matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
@@ -62,13 +62,13 @@ def _recipe(plan: Selected, tuned: Tuned, number: int) -> Recipe:
     def rename(expr: Expr) -> Expr:
         return simplify(rewrite(substitute(expr, names), _clamp_gather))
 
-    form, carrier = operand.form, tuned.instruction.column_carrier
+    form, carrier = operand.form, tuned.instruction.a_type
     if form:
         zero, offset = form.zero and rename(form.zero), form.offset and rename(form.offset)
         form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
     value, unsorted = rename(operand.value), rename(operand.unsorted)
     renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
-    builder = RecipeBuilder(renamed, coordinates, tuned.instruction, tuned.column_units[number], tuned.promotion)
+    builder = RecipeBuilder(renamed, coordinates, tuned.instruction, tuned.b_units[number], tuned.promotion)
     recipe = (
         builder.folded() if tuned.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)
     )
@@ -101,19 +101,19 @@ def _clamp_gather(expr: Expr) -> Expr:
 def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
     depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
     relative = (depth / 16 + 64) * 2.0**-23  # float32 sums in runs of at least 16, and decoding in float32
-    if plan.tuned is None:
+    if plan.tensor_cores is None:
         return Precision(relative, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
-    instruction, carrier = plan.tuned.instruction, plan.tuned.instruction.column_carrier
+    instruction, carrier = plan.tensor_cores.instruction, plan.tensor_cores.instruction.a_type
     if instruction.accumulator_bits < 24:
         # Each product may lose a last place of the largest. In its own instruction, a subnormal counts as normal.
-        mantissa = max(each.man for each in (carrier, instruction.row_carrier) if isinstance(each, FloatType))
-        last_places = (plan.tuned.promotion or depth) + (instruction.k + 1) * ((1 << mantissa) - 1)
+        mantissa = max(each.man for each in (carrier, instruction.b_type) if isinstance(each, FloatType))
+        last_places = (plan.tensor_cores.promotion or depth) + (instruction.k + 1) * ((1 << mantissa) - 1)
         relative += last_places * 2.0 ** (1 - instruction.accumulator_bits)
     if not isinstance(carrier, FloatType) or carrier.bits <= 8:
         return Precision(relative, _SMALLEST_FLOAT32)
-    row = plan.row_operands[0].value
+    row = plan.a_operands[0].value
     row_rounds = not (isinstance(row, Slot) and contains_type(carrier, row.type))
     roundings = max(recipe.roundings for recipe in recipes) + row_rounds
-    outer = any(operand.outer for operand in (*plan.row_operands, *plan.column_operands))
+    outer = any(operand.outer for operand in (*plan.a_operands, *plan.b_operands))
     slack = 2 * carrier.value(1) * max(recipe.multiplier if outer else 1 for recipe in recipes)
     return Precision(relative + roundings * unit_roundoff(carrier) * 1.03, slack)

@@ -7,19 +7,19 @@ import math
 from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Code, Slot, bit_field, word
 from garrison_dsl.ir.numbers import is_constant
-from garrison_dsl.ir.packing import BLOB_DEPTH, WARP_ROWS, Coordinates, Stream, stream_word
 from garrison_dsl.ir.ranges import interval
-from garrison_dsl.ir.simplify import grain
+from garrison_dsl.ir.simplify import group_size
 from garrison_dsl.ir.types import FLOAT32, INT32, ElementType, IntType
 from garrison_dsl.passes.factor import is_coarse
+from garrison_dsl.plan.packing import K_TILE, WARP_ROWS, Coordinates, GroupField, group_word
 
 
-class Streams:
+class GroupFields:
     """Collects the streams of one recipe. `depth` is a step within a blob, `which` one of a thread's two rows."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
-        self.streams: list[Stream] = []
+        self.group_fields: list[GroupField] = []
 
     def value(self, expr: Expr, depth: int, which: int) -> Expr:
         """The expression with its shared parts read from streams. Its codes must have been replaced already."""
@@ -54,12 +54,12 @@ class Streams:
         return {axis.name for axis in (self.coordinates.row, *self.coordinates.matrix)}
 
     def _find(self, code: Expr, bits: int, depth: int, which: int) -> tuple[Expr, int]:
-        run = math.gcd(grain(code, self.coordinates.depth), BLOB_DEPTH)
-        stream = Stream(code, bits, run, shared=grain(code, self.coordinates.row) % WARP_ROWS == 0)
-        if stream not in self.streams:
-            self.streams.append(stream)
+        run = math.gcd(group_size(code, self.coordinates.depth), K_TILE)
+        stream = GroupField(code, bits, run, shared=group_size(code, self.coordinates.row) % WARP_ROWS == 0)
+        if stream not in self.group_fields:
+            self.group_fields.append(stream)
         index, first = divmod((depth // run * 2 + which) * bits, 32)
-        return stream_word(self.streams.index(stream), index), first
+        return group_word(self.group_fields.index(stream), index), first
 
 
 def _stored_type(expr: Expr) -> ElementType | None:

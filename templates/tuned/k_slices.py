@@ -10,13 +10,13 @@ from garrison_dsl.templates.tuned.shared import merged_at_once
 
 def merge_teams(context: Context, totals: str) -> None:
     body, tiling = context.body, context.tiling
-    if tiling.teams == 1:
+    if tiling.k_slices == 1:
         return
     packets, is_first = merged_at_once(len(context.plan.gemms), tiling) // 4, op("==", context.team, 0)
 
     def address(team: Expr, packet: Expr) -> Expr:
         line = (team - 1) * packets + packet
-        return context.base + context.shared.merged + (line * tiling.team_threads + context.thread) * 16
+        return context.base + context.shared.merged + (line * tiling.slice_threads + context.thread) * 16
 
     with body.loop("part", context.accumulators // 4 // packets, "unroll") as part:
         with body.when(op("!=", context.team, 0)), body.loop("packet", packets, "unroll") as packet:
@@ -25,7 +25,7 @@ def merge_teams(context: Context, totals: str) -> None:
         body.do("sync_consumers", tiling.consumers)
         with (
             body.when(is_first),
-            body.loop("other", tiling.teams - 1, "unroll") as other,
+            body.loop("other", tiling.k_slices - 1, "unroll") as other,
             body.loop("packet", packets, "unroll") as packet,
         ):
             words = body.array("merged", 4, "uint32")

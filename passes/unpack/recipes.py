@@ -7,24 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier, Instruction
-from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, substitute
+from garrison_dsl.ir.expr import Bitcast, Expr, Int, Real, Round, op, product, substitute
 from garrison_dsl.ir.lowered import Call, Code, Slot, bit_field, real, word
 from garrison_dsl.ir.numbers import contains_type, nearest_code, rounded, unit_roundoff
-from garrison_dsl.ir.packing import (
-    BLOB_DEPTH,
-    CARRIER_OVERFLOWS,
-    RECIPE_FAILS,
-    THREAD_CODES,
-    Coordinates,
-    Recipe,
-    code_word,
-)
-from garrison_dsl.ir.plan import Form, Operand, product
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import E8M0, INT32, UINT8, FloatType, IntType, TableType
-from garrison_dsl.passes.cores import Joined, core_values, finite
-from garrison_dsl.passes.decoders import (
+from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
+from garrison_dsl.passes.select.cores import Joined, core_values, finite
+from garrison_dsl.passes.select.folding import PLACES, Fold
+from garrison_dsl.passes.unpack.decoders import (
     Decoder,
     count_steps,
     find_centred_decoder,
@@ -33,11 +25,19 @@ from garrison_dsl.passes.decoders import (
     identity,
     subtract,
 )
-from garrison_dsl.passes.extraction import repeat
-from garrison_dsl.passes.factor import CARRIER_BITS, stored_bits
-from garrison_dsl.passes.folding import PLACES, Fold
-from garrison_dsl.passes.scale_ranges import code_window, gap_left_out
-from garrison_dsl.passes.streams import Streams
+from garrison_dsl.passes.unpack.extraction import repeat
+from garrison_dsl.passes.unpack.group_fields import GroupFields
+from garrison_dsl.passes.unpack.scale_ranges import code_window, gap_left_out
+from garrison_dsl.plan.packing import (
+    CARRIER_OVERFLOWS,
+    K_TILE,
+    RECIPE_FAILS,
+    THREAD_CODES,
+    Coordinates,
+    Recipe,
+    code_word,
+)
+from garrison_dsl.plan.results import Form, Operand
 
 
 @dataclass
@@ -51,7 +51,7 @@ class RecipeBuilder:
     promotion: int | None
 
     def __post_init__(self) -> None:
-        self.streams, self.carrier = Streams(self.coordinates), self.instruction.column_carrier
+        self.group_fields, self.carrier = GroupFields(self.coordinates), self.instruction.a_type
 
     def build(self, short: bool, may_fold: bool) -> Recipe:
         form, values = self.operand.form, core_values(self.operand)
@@ -74,9 +74,9 @@ class RecipeBuilder:
         assert fold
         exponent = fold.rise * (1 << fold.carrier.man)
         registers = self._each(
-            lambda number: fold.register(number, self.streams.code(exponent, 8, *self._place(number)))
+            lambda number: fold.register(number, self.group_fields.code(exponent, 8, *self._place(number)))
         )
-        first, second = (Bitcast(E8M0, self.streams.code(fold.top, 8, 0, which)) for which in range(2))
+        first, second = (Bitcast(E8M0, self.group_fields.code(fold.top, 8, 0, which)) for which in range(2))
         faults = _unless(self._matches(op("*", _look_up(fold.values, joined), fold.scale), 2.0**-20, 0.0))
         code = Round(UINT8, _look_up(fold.recode, joined))
         recipe = self._recipe("folded scales", code, PLACES, registers, fold.multiplier, faults, 0, ((first, second),))
@@ -111,7 +111,7 @@ class RecipeBuilder:
             code = bit_field(code_word(index), first, codes.bits)
             if first + codes.bits > 32:
                 code = bit_field(word("funnel", code_word(index), code_word(index + 1), first), 0, codes.bits)
-            return _as_real(self.streams.value(substitute(carried, codes.parts_of(code)), *self._place(number)))
+            return _as_real(self.group_fields.value(substitute(carried, codes.parts_of(code)), *self._place(number)))
 
         registers = self._each(lambda number: _pack([element(number, lane) for lane in range(lanes)], self.carrier))
         places = tuple(tuple(range(slot * codes.bits, (slot + 1) * codes.bits)) for slot in range(THREAD_CODES))
@@ -168,17 +168,17 @@ class RecipeBuilder:
             return subtract(register, decoder.bias, carrier)
         amount = simplify(form.zero + int(decoder.bias))
         if isinstance(carrier, IntType):
-            addend = word("multiply_add", self.streams.value(simplify(128 - amount), depth, which), 0x01010101, 0)
+            addend = word("multiply_add", self.group_fields.value(simplify(128 - amount), depth, which), 0x01010101, 0)
             return subtract(register, addend, carrier)
         base = 1 << carrier.man
         low, high = interval(amount)
         if base <= low and high <= min(2 * base, base + 255):
-            pair = self.streams.pair(simplify(amount - base), 8, depth)
+            pair = self.group_fields.pair(simplify(amount - base), 8, depth)
             pair = word("multiply_add", pair, 1, repeat(nearest_code(carrier, base), 16))
             return subtract(register, word("splat", pair, which), carrier)
         if max(-low, high) > 2 * base:
             register, amount = subtract(register, decoder.bias, carrier), form.zero
-        pair = _pack([_as_real(self.streams.value(amount, depth, each)) for each in range(2)], carrier)
+        pair = _pack([_as_real(self.group_fields.value(amount, depth, each)) for each in range(2)], carrier)
         return subtract(register, word("splat", pair, which), carrier)
 
     def _pairs(self, expr: Expr, lift: int, carrier: FloatType) -> tuple[Callable[[int], Expr], Expr, bool]:
@@ -192,7 +192,7 @@ class RecipeBuilder:
         if isinstance(expr, Slot | Round) and expr.type == carrier and abs(lift) < carrier.bias:
 
             def pair(depth: int) -> Expr:
-                stored = self.streams.pair(Code(expr, carrier), 16, depth)
+                stored = self.group_fields.pair(Code(expr, carrier), 16, depth)
                 return word(f"multiply_{carrier}", stored, one) if lift else stored
 
         elif window := code_window(expr, lift, carrier):
@@ -206,12 +206,12 @@ class RecipeBuilder:
             held = Bitcast(carrier, code * (1 << shift) + base)
 
             def pair(depth: int) -> Expr:
-                return word("multiply_add", self.streams.pair(code, 8, depth), 1 << shift, repeat(base, 16))
+                return word("multiply_add", self.group_fields.pair(code, 8, depth), 1 << shift, repeat(base, 16))
 
         else:
 
             def pair(depth: int) -> Expr:
-                values = [self.streams.value(expr, depth, which) for which in range(2)]
+                values = [self.group_fields.value(expr, depth, which) for which in range(2)]
                 return _pack([op("*", value, 2.0**lift) if lift else value for value in values], carrier)
 
         exact = isinstance(expr, Slot) and contains_type(carrier, expr.type)
@@ -240,18 +240,18 @@ class RecipeBuilder:
 
         def value(depth: int, which: int) -> Expr:
             if block is None:
-                return self.streams.value(product(*map(_as_real, scales)), depth, which)
+                return self.group_fields.value(product(*map(_as_real, scales)), depth, which)
             codes: Expr = Int(0)
-            for byte, place in enumerate(range(depth, depth + run, block.grain)):
+            for byte, place in enumerate(range(depth, depth + run, block.group_size)):
                 code = (
-                    self.streams.code(Code(scales[0], block.type), 8, place, which)
+                    self.group_fields.code(Code(scales[0], block.type), 8, place, which)
                     if scales
                     else nearest_code(block.type, 1)
                 )
                 codes = word("deposit", codes, code, 8 * byte)
             return codes
 
-        return tuple((value(depth, 0), value(depth, 1)) for depth in range(0, BLOB_DEPTH, run))
+        return tuple((value(depth, 0), value(depth, 1)) for depth in range(0, K_TILE, run))
 
     def _place(self, number: int) -> tuple[int, int]:
         """The depth in the blob at which a register starts, and which of the thread's rows it belongs to."""
@@ -274,7 +274,7 @@ class RecipeBuilder:
         scales = scales or self._scales()
         return Recipe(
             *(kind, self.coordinates, self.carrier, simplify(code), len(places[0]), places),
-            *(tuple(self.streams.streams), registers, scales, multiplier, faults, int(roundings)),
+            *(tuple(self.group_fields.group_fields), registers, scales, multiplier, faults, int(roundings)),
             steps=count_steps(registers) / len(registers),
         )
 

@@ -14,7 +14,7 @@ from functools import cache
 
 from garrison_dsl.ir.expr import Expr, Int
 from garrison_dsl.ir.lowered import word
-from garrison_dsl.ir.packing import code_word
+from garrison_dsl.plan.packing import code_word
 
 ALL_BITS = 0xFFFFFFFF
 

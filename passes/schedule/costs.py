@@ -9,8 +9,8 @@ from statistics import NormalDist
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.packing import BLOB_DEPTH, BLOB_ROWS
-from garrison_dsl.ir.tiling import Estimate, Tiling
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
+from garrison_dsl.plan.tiling import Estimate, Tiling
 from garrison_dsl.templates.tuned.reduction import slot_bytes, tags_every_packet
 from garrison_dsl.templates.tuned.work import band_of
 
@@ -25,7 +25,7 @@ class Problem:
     columns: int
     steps: int
     sums: int
-    blob_bytes: int  # of all sums together
+    packed_tile_bytes: int  # of all sums together
     decode_steps: float  # instructions for a thread's part of one blob of each sum
     table_steps: int  # how many more it takes without a table of pairs
     promote_steps: float  # instructions for each accumulator in a step
@@ -98,7 +98,7 @@ RATES = Rates()
 def estimate(
     problem: Problem, tiling: Tiling, instruction: Instruction, target: Target, rates: Rates = RATES
 ) -> Estimate:
-    tiles, blocks = problem.tiles(tiling), tiling.blocks
+    tiles, blocks = problem.tiles(tiling), tiling.ctas
     rounds, rest = (0, tiles) if problem.deals_runs and tiling.split_k > 1 else divmod(tiles, blocks)
     sharers = max(min(blocks, rest * tiling.split_k), 1)
     share = -(-rest * problem.steps // sharers)
@@ -108,9 +108,9 @@ def estimate(
         on_chip = _norm([cost for name, cost in costs.items() if name != "DRAM"], rates.overlap)
         clocks += steps * _norm([costs["DRAM"], on_chip], rates.dram_overlap)
         causes = {name: causes.get(name, 0) + steps * cost for name, cost in costs.items()}
-    outputs, together = tiling.block_m * tiling.block_n, -(-min(blocks, tiles * tiling.split_k) // target.processors)
+    outputs, together = tiling.block_m * tiling.block_n, -(-min(blocks, tiles * tiling.split_k) // target.sm_count)
     tile_end = rates.tile_clocks + outputs * (
-        rates.store_clocks + rates.merge_clocks * problem.sums * (tiling.teams - 1)
+        rates.store_clocks + rates.merge_clocks * problem.sums * (tiling.k_slices - 1)
     )
     clocks += (rounds + -(-rest // sharers)) * tile_end
     fixed_us = rates.launch_us + rates.routing_us * problem.depends_on_data
@@ -132,7 +132,7 @@ def _norm(costs: list[float], order: float) -> float:
 
 def _reuse(problem: Problem, tiling: Tiling) -> float:
     """How many tiles of rows read the same weights at about the same time."""
-    side_by_side = max(band_of(tiling, problem.deals_runs), tiling.blocks / -(-problem.columns // tiling.block_n))
+    side_by_side = max(band_of(tiling, problem.deals_runs), tiling.ctas / -(-problem.columns // tiling.block_n))
     return min(_row_tiles(problem.rows, problem.spread, tiling.block_m), side_by_side)
 
 
@@ -140,10 +140,10 @@ def _step_costs(
     problem: Problem, tiling: Tiling, instruction: Instruction, target: Target, active: int, rates: Rates
 ) -> dict[str, float]:
     """The clocks that each resource needs while `active` blocks each take one step."""
-    together, blobs = -(-active // target.processors), tiling.block_n // BLOB_ROWS
-    line_bytes, products = BLOB_DEPTH * instruction.bits // 8, problem.sums * BLOB_DEPTH / instruction.k
-    weight_bytes, row_bytes = blobs * problem.blob_bytes, min(tiling.block_m, problem.rows) * line_bytes
-    per_product = BLOB_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
+    together, blobs = -(-active // target.sm_count), tiling.block_n // PACKED_ROWS
+    line_bytes, products = K_TILE * instruction.bits // 8, problem.sums * K_TILE / instruction.k
+    weight_bytes, row_bytes = blobs * problem.packed_tile_bytes, min(tiling.block_m, problem.rows) * line_bytes
+    per_product = PACKED_ROWS * tiling.block_m * instruction.k / instruction.macs_per_clock
     issued = problem.decode_steps + rates.table_cost * problem.table_steps * (not tiling.pair_table)
     issued += rates.promote_cost * problem.promote_steps * problem.sums * tiling.block_m / 2
     if instruction.family == "mma":
@@ -151,24 +151,24 @@ def _step_costs(
     else:
         per_product = max(per_product, rates.shortest_wgmma)
         issued += rates.wgmma_issue * products
-    multiply, per_warp = rates.tensor_slowdown * per_product * products, issued * tiling.reps + rates.step_overhead
-    runs_on = instruction.family != "mma" and not problem.promote_steps and tiling.teams == 1
-    waiting = (rates.running_share if runs_on else rates.pause_share) * tiling.reps * multiply
+    multiply, per_warp = rates.tensor_slowdown * per_product * products, issued * tiling.mma_tiles + rates.step_overhead
+    runs_on = instruction.family != "mma" and not problem.promote_steps and tiling.k_slices == 1
+    waiting = (rates.running_share if runs_on else rates.pause_share) * tiling.mma_tiles * multiply
     # A register of row scales takes a warp as long to read as 128 bytes would.
     rows_read = problem.sums * tiling.block_m * (line_bytes + 128 * problem.row_scales)
-    look_ups = tiling.pair_table * problem.sums * BLOB_ROWS * BLOB_DEPTH * 2
+    look_ups = tiling.pair_table * problem.sums * PACKED_ROWS * K_TILE * 2
     shared_bytes = 2 * weight_bytes + row_bytes + blobs * (rows_read + look_ups)
     dram = target.dram_bytes_per_us * rates.dram_efficiency / target.clocks_per_us
-    dram /= 1 + rates.idle_share * max(1 - active / target.processors, 0)
+    dram /= 1 + rates.idle_share * max(1 - active / target.sm_count, 0)
     from_dram = rates.reread_share + (1 - rates.reread_share) / _reuse(problem, tiling)
     return {
         "DRAM": active * weight_bytes * from_dram / dram,
         "L2": (weight_bytes + row_bytes)
         * max(together / rates.l2_bytes_per_clock, active / rates.l2_bytes_per_clock_in_all),
         "tensor cores": together * blobs * multiply,
-        "decode instructions": together * tiling.groups * per_warp * rates.issue_cost,
+        "decode instructions": together * tiling.warpgroups * per_warp * rates.issue_cost,
         "shared memory": together * shared_bytes / rates.shared_bytes_per_clock,
-        "too few warps": (per_warp * rates.warp_latency + rates.step_latency + waiting) / tiling.teams,
+        "too few warps": (per_warp * rates.warp_latency + rates.step_latency + waiting) / tiling.k_slices,
         # A running wgmma lets go of a stage only partway through the next.
-        "too few stages": rates.memory_latency / (tiling.stages - (1.6 if runs_on else tiling.teams)),
+        "too few stages": rates.memory_latency / (tiling.stages - (1.6 if runs_on else tiling.k_slices)),
     }

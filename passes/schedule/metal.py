@@ -8,10 +8,10 @@ from typing import Any
 
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Segment, constant, walk
+from garrison_dsl.ir.expr import Segment, constant, product, walk
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.ir.plan import Packed, Rejection, product
-from garrison_dsl.ir.tiling import Tiling
+from garrison_dsl.plan.results import Packed, Rejection
+from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.templates.in_place import matrix_keys
 from garrison_dsl.templates.metal import gemv, is_gemv, simdgroup
 from garrison_dsl.templates.metal.runs import LANES, runs_along_columns
@@ -120,7 +120,7 @@ def _gemm_faults(tiling: Tiling, target: Target) -> Iterator[_Fault]:
 
 def _rows_per_matrix(plan: Packed, sizes: Mapping[str, int]) -> int:
     """How many neighbouring rows can be expected to meet the same column operand."""
-    keys = [key for gemm in plan.gemms for key in matrix_keys(plan, gemm.column_operand)]
+    keys = [key for gemm in plan.gemms for key in matrix_keys(plan, gemm.b_operand)]
     choosing = [number for number, axis in enumerate(plan.rows) if any(axis.name in key.indices for key in keys)]
     segments = [each for each in walk(*keys) if isinstance(each, Segment)]
     if segments:

@@ -14,11 +14,11 @@ from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.expr import Bitcast, Expr, op
 from garrison_dsl.ir.lowered import Code, Slot, word
 from garrison_dsl.ir.numbers import holds_exactly, nearest_code
-from garrison_dsl.ir.packing import BLOB_DEPTH, THREAD_CODES, code_word
-from garrison_dsl.ir.plan import Operand
-from garrison_dsl.ir.simplify import at, grain, simplify
+from garrison_dsl.ir.simplify import at, group_size, simplify
 from garrison_dsl.ir.types import E8M0, FloatType
-from garrison_dsl.passes.cores import core_values
+from garrison_dsl.passes.select.cores import core_values
+from garrison_dsl.plan.packing import K_TILE, THREAD_CODES, code_word
+from garrison_dsl.plan.results import Operand
 
 _SHORTEST_RUN, _LEAST_SPAN = 32, 8
 # A word holds two registers: magnitudes in the nibbles that a permute reads, signs where one mask finds them.
@@ -45,15 +45,15 @@ class Fold:
         scale, sizes = form.scales[0] if len(form.scales) == 1 else None, sorted({abs(each) for each in values} - {0})
         if not (isinstance(scale, Slot) and scale.type == E8M0) or form.zero is not None or form.offset is not None:
             return None
-        run = math.gcd(grain(scale, along), BLOB_DEPTH)
-        if not (_SHORTEST_RUN <= run < BLOB_DEPTH and 0 < len(sizes) < 8 and all(map(math.isfinite, values))):
+        run = math.gcd(group_size(scale, along), K_TILE)
+        if not (_SHORTEST_RUN <= run < K_TILE and 0 < len(sizes) < 8 and all(map(math.isfinite, values))):
             return None
         lift = 2 - carrier.bias - math.frexp(sizes[0])[1]
         span = math.floor(math.log2(carrier.largest / sizes[-1])) - lift
         if span < _LEAST_SPAN or not holds_exactly(carrier, (math.ldexp(size, lift) for size in sizes)):
             return None
-        code, first = Code(scale, E8M0), along // BLOB_DEPTH * BLOB_DEPTH
-        codes = [at(code, {along: op("min", first + step, along.extent - 1)}) for step in range(0, BLOB_DEPTH, run)]
+        code, first = Code(scale, E8M0), along // K_TILE * K_TILE
+        codes = [at(code, {along: op("min", first + step, along.extent - 1)}) for step in range(0, K_TILE, run)]
         top = reduce(lambda a, b: op("max", a, b), codes)
         return Fold(carrier, values, lift, span, top, simplify(op("clamp", code - top + span, 0, span)))
 

@@ -15,7 +15,7 @@ from garrison_dsl.ir.expr import Expr, Int, walk
 from garrison_dsl.ir.lowered import Axis, Register
 from garrison_dsl.layout import Layout
 
-BLOB_ROWS, BLOB_DEPTH, HALF_DEPTH, WARP_ROWS, THREAD_CODES = 64, 128, 64, 16, 32
+PACKED_ROWS, K_TILE, HALF_K_TILE, WARP_ROWS, THREAD_CODES = 64, 128, 64, 16, 32
 
 # What the packing kernel reports about the values that it saw.
 RECIPE_FAILS, CARRIER_OVERFLOWS, WHOLE_OVERFLOWS = 1, 2, 4
@@ -34,22 +34,22 @@ class Coordinates:
 
 
 @dataclass(frozen=True)
-class Stream:
+class GroupField:
     """One stored value for each row and each `grain` steps of depth."""
 
     code: Expr
     bits: int
-    grain: int
+    group_size: int
     shared: bool  # by all the rows of a warp
 
     @property
     def thread_bytes(self) -> int:
-        return 2 * (BLOB_DEPTH // self.grain) * self.bits // 8
+        return 2 * (K_TILE // self.group_size) * self.bits // 8
 
     @property
     def owners(self) -> int:
         """How many different shares a blob holds."""
-        return BLOB_ROWS // (WARP_ROWS if self.shared else 2)
+        return PACKED_ROWS // (WARP_ROWS if self.shared else 2)
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Recipe:
     code: Expr
     bits: int
     places: tuple[tuple[int, ...], ...]  # for each of a thread's 32 codes, where its bits lie in the thread's words
-    streams: tuple[Stream, ...]
-    registers: tuple[Expr, ...]  # for both halves, in terms of `code_word` and `stream_word`
+    group_fields: tuple[GroupField, ...]
+    registers: tuple[Expr, ...]  # for both halves, in terms of `code_word` and `group_word`
     scales: tuple[tuple[Expr, Expr], ...]  # of a thread's two rows, for each run: reals, or words of block scales
     multiplier: float  # restores what the registers leave out
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
@@ -76,7 +76,7 @@ class Recipe:
         """Whether a thread's two rows have the same `scales`."""
         rows = {self.coordinates.thread_row(which) for which in range(2)}
         per_row = any(each in rows for each in walk(*(scale for pair in self.scales for scale in pair)))
-        return not per_row and all(stream.shared for stream in self.streams)
+        return not per_row and all(stream.shared for stream in self.group_fields)
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,13 @@ class Packing:
     key: str
     elements: Layout  # (lane, code) to row + 16 * depth, in a warp's part of a half
     pieces: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
-    stream_offsets: tuple[int, ...]
-    blob_bytes: int
-    blobs: Layout  # (depth block, row block, matrix) to blob
+    field_offsets: tuple[int, ...]
+    packed_tile_bytes: int
+    tiles: Layout  # (depth block, row block, matrix) to blob
 
     @property
     def bytes(self) -> int:
-        return self.blob_bytes * self.blobs.size
+        return self.packed_tile_bytes * self.tiles.size
 
     def word_offset(self, half: Expr | int, warp: Expr, lane: Expr, word: int) -> Expr:
         """The byte in a blob where a thread's word lies. Each load of a warp covers one dense run."""
@@ -101,14 +101,14 @@ class Packing:
             first += piece
         raise AssertionError(f"no word {word}")
 
-    def stream_offset(self, number: int, stream: Stream, warp: Expr, lane: Expr) -> Expr:
+    def field_offset(self, number: int, stream: GroupField, warp: Expr, lane: Expr) -> Expr:
         owner = warp if stream.shared else warp * 8 + lane // 4
-        return owner * stream.thread_bytes + Int(self.stream_offsets[number])
+        return owner * stream.thread_bytes + Int(self.field_offsets[number])
 
 
 def code_word(index: int) -> Register:
     return Register(f"codes[{index}]", "uint32")
 
 
-def stream_word(stream: int, index: int) -> Register:
+def group_word(stream: int, index: int) -> Register:
     return Register(f"stream{stream}[{index}]", "uint32")
