@@ -4,7 +4,7 @@ VENV ?= .venv
 JOBS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint wheel-check floor-check
 
 demo: $(VENV)/.installed
 	$(BIN)/garrison run examples/linear.gq
@@ -19,6 +19,9 @@ lint: $(VENV)/.development
 
 wheel-check: $(VENV)/.development
 	.ci/check-wheel $(abspath $(BIN))/python
+
+floor-check: $(VENV)/.development
+	$(BIN)/python .ci/check-floors $(VENV)/floors
 
 # torch goes first, or pip would pick the newest release for TileLang.
 $(VENV)/.installed: pyproject.toml
