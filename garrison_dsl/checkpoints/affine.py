@@ -7,7 +7,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from garrison_dsl.checkpoints.binding import bind, exactly, fp4_shape, type_name
+from garrison_dsl.checkpoints import known
+from garrison_dsl.checkpoints.binding import as_bytes, bind, exactly, fp4_shape, scale_type
 from garrison_dsl.checkpoints.layers import Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
@@ -18,16 +19,12 @@ _EXPERTS = ".experts."
 
 def gptq(config: Settings) -> Scheme:
     version = config.choice(config.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-    config.choice("is_marlin_format", (False,), False)
-    config.choice("pack_dtype", ("int32",), "int32")
-    for key in ("adapter", "rotation"):
-        if config.get(key):
-            raise config.refuse(key, "null")
+    known.check_gptqmodel(config, known.GPTQ)
     add = int(version == "gptq")
     carries: dict[str, bool] = {}
 
     def read(layer: Layer) -> QuantizedTensor:
-        own = _gptq_overrides(config, layer.name)
+        own = config.for_layer(layer.name)
         bits = own.choice("bits", (2, 3, 4, 8))
         if add and layer.name not in carries:
             stack = _stack_of(layer)
@@ -35,7 +32,7 @@ def gptq(config: Settings) -> Scheme:
             carries.update(dict.fromkeys(stack, any_carry))
         qweight, qzeros = layer.take(".qweight", 2), layer.take(".qzeros", 2)
         fields = {"qweight": qweight, "qzeros": qzeros, "scales": exactly(layer.take(".scales", 2), torch.float16)}
-        groups = layer.take(".g_idx", 1) if own.get("desc_act") or layer.has(".g_idx") else None
+        groups = layer.indices(".g_idx") if own.get("desc_act") or layer.has(".g_idx") else None
         columns = qweight.shape[0] * 32 // bits if groups is None else len(groups)
         shape, group = (qweight.shape[1], columns), own.group("group_size", columns)
         shuffled = shuffled_groups(groups, group)
@@ -52,20 +49,27 @@ def gptq(config: Settings) -> Scheme:
 def awq(config: Settings) -> Scheme:
     config.choice(config.spelling("bits", "w_bit"), (4,))
     config.choice(config.spelling("version", "format"), ("gemm",), "gemm")
-    config.choice("zero_point", (True,), True)
+    known.check_gptqmodel(config, known.AWQ)
     if str(config.get("backend")).lower() == "llm-awq":
         raise config.refuse("backend", '"autoawq"')
 
     def read(layer: Layer) -> QuantizedTensor:
+        own = config.for_layer(layer.name)
+        own.choice(own.spelling("bits", "w_bit"), (4,))
+        # Symmetric layers store their zero points too, so `zero_point` does not change how they are read.
         qweight, qzeros, scales = (layer.take(suffix, 2) for suffix in (".qweight", ".qzeros", ".scales"))
         columns, rows = qweight.shape[0], qweight.shape[1] * 8
-        format = f"affine.awq({config.group(config.spelling('group_size', 'q_group_size'), columns)})"
+        format = f"affine.awq({own.group(own.spelling('group_size', 'q_group_size'), columns)})"
         return bind(format, (rows, columns), qweight=qweight, qzeros=qzeros, scales=exactly(scales, torch.float16))
 
     return Scheme((".qweight", ".qzeros"), read)
 
 
 def mlx(config: Settings) -> Scheme:
+    layers = [key for key, value in config.values.items() if isinstance(value, dict | bool)]
+    for each in (config, *config.sections()):
+        each.warn_of_others({*known.MLX, *layers})
+
     def read(layer: Layer) -> QuantizedTensor:
         # A layer's own entry stands alone: what it omits has MLX's default, not the model's setting.
         own = config.section(layer.name) if isinstance(config.get(layer.name), dict) else config
@@ -74,12 +78,12 @@ def mlx(config: Settings) -> Scheme:
         words = layer.take(".weight", max(scales.dim(), 2))
         if mode == "affine":
             bits = own.choice("bits", (2, 3, 4, 5, 6, 8), 4)
-            format = f"affine.mlx({bits}, {own.size('group_size', 64)}, {type_name(scales.dtype)})"
+            format = f"affine.mlx({bits}, {own.size('group_size', 64)}, {scale_type(scales)})"
             shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
             return bind(format, shape, weight=words, scales=scales, biases=layer.take(".biases"))
         if layer.has(".global_scale"):
             raise error("MLX's global_scale is not supported", "use a checkpoint that is quantized without one")
-        codes = words.view(torch.uint8)
+        codes = as_bytes(words)
         if mode == "nvfp4":
             return bind("mx.nvfp4", fp4_shape(codes), q=codes, s=scales, g=torch.ones(codes.shape[:-2]))
         return bind(f"mx.{mode}", fp4_shape(codes) if mode == "mxfp4" else codes.shape, q=codes, s=scales)
@@ -89,7 +93,7 @@ def mlx(config: Settings) -> Scheme:
 
 def shuffled_groups(groups: Tensor | None, group: int) -> Tensor | None:
     """Each column's group, or None where they are in order, which needs no look-up."""
-    if groups is None or torch.equal(groups.int(), _in_order(len(groups), group)):
+    if groups is None or torch.equal(groups, _in_order(len(groups), group).long()):
         return None
     count = -(-len(groups) // group)
     if groups.min() < 0 or groups.max() >= count:
@@ -99,15 +103,6 @@ def shuffled_groups(groups: Tensor | None, group: int) -> Tensor | None:
 
 def _in_order(columns: int, group: int) -> Tensor:
     return torch.arange(columns, dtype=torch.int32) // group
-
-
-def _gptq_overrides(config: Settings, layer: str) -> Settings:
-    """`dynamic` maps patterns to settings. The first match wins; a layer that "-:" matches is not quantized."""
-    dynamic = config.section("dynamic")
-    for pattern in dynamic.values:
-        if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), layer):
-            return config.updated(dynamic.section(pattern))
-    return config
 
 
 def _stack_of(layer: Layer) -> set[str]:

@@ -14,6 +14,7 @@ from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import describe
 
 _ELEMENTS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+_SCALES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def bind(format: str, shape: Sequence[int], **fields: Tensor) -> QuantizedTensor:
@@ -21,23 +22,35 @@ def bind(format: str, shape: Sequence[int], **fields: Tensor) -> QuantizedTensor
     return _library_format(format).bind(fields, shape)
 
 
-def bind_scaled(codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None) -> QuantizedTensor:
+def bind_scaled(
+    codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None, *, divide: bool = False
+) -> QuantizedTensor:
     """One-byte elements with a scale for each block; with no block, for each row or for the whole tensor."""
     if codes.dtype not in _ELEMENTS:
         fix = f"use weights of dtype {', '.join(map(type_name, _ELEMENTS))}"
         raise error(f"elements stored as {describe(codes)} are not supported", fix)
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)  # writers store these exponents as plain bytes
-    elif not scales.dtype.is_floating_point:
-        raise error(f"scales stored as {describe(scales)} are not supported", "use a checkpoint with float scales")
-    element, scale = type_name(codes.dtype), f"scale = {type_name(scales.dtype)}"
+    element, scale = type_name(codes.dtype), f"scale = {scale_type(scales)}"
+    suffix = "_inv" if divide else ""
     if block:
-        format = f"per_block({element}, rows = {block[0]}, cols = {block[1]}, {scale})"
+        format = f"per_block{suffix}({element}, rows = {block[0]}, cols = {block[1]}, {scale})"
     elif scales.numel() == 1 and scales.shape != (*codes.shape[:-1], 1):
-        format, scales = f"per_tensor({element}, {scale})", scales.reshape(()).expand(codes.shape[:-2])
+        format, scales = f"per_tensor{suffix}({element}, {scale})", scales.reshape(()).expand(codes.shape[:-2])
     else:
-        format = f"per_row({element}, {scale})"
+        format = f"per_row{suffix}({element}, {scale})"
     return bind(f"scaled.{format}", codes.shape, q=codes, s=scales)
+
+
+def scale_type(scales: Tensor) -> str:
+    if scales.dtype not in _SCALES:
+        fix = f"use a checkpoint whose scales are among {', '.join(map(type_name, _SCALES))}"
+        raise error(f"scales stored as {describe(scales)} are not supported", fix)
+    return type_name(scales.dtype)
+
+
+def as_bytes(words: Tensor) -> Tensor:
+    return torch.atleast_1d(words).view(torch.uint8)
 
 
 def fp4_shape(packed: Tensor) -> tuple[int, ...]:
@@ -46,6 +59,8 @@ def fp4_shape(packed: Tensor) -> tuple[int, ...]:
 
 def exactly(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The same values in the dtype that a format has for them."""
+    if scales.dtype != torch.float64:
+        scale_type(scales)
     converted = scales.to(dtype)
     if scales.dtype != dtype and not torch.equal(converted.double(), scales.double()):
         message = f"the scales are {describe(scales)} with values that {type_name(dtype)} cannot hold"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from garrison_dsl.checkpoints import known
 from garrison_dsl.checkpoints.binding import bind
 from garrison_dsl.checkpoints.layers import Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
@@ -19,6 +20,7 @@ _STATE = ".weight.quant_state.bitsandbytes__"
 
 def bitsandbytes(config: Settings) -> Scheme:
     config.choice("load_in_8bit", (False,), False)
+    config.warn_of_others(known.BITSANDBYTES)
     stated = config.choice("bnb_4bit_quant_type", _TABLES, "fp4")
 
     def read(layer: Layer) -> QuantizedTensor:
@@ -43,14 +45,16 @@ def from_parameter(parameter: Tensor, state: Any) -> QuantizedTensor:
 
 def _read(layer: Layer, state: Settings) -> QuantizedTensor:
     arguments = f"({_TABLES[state.choice('quant_type', _TABLES)]}, {state.size('blocksize')})"
+    state.warn_of_others(known.BITSANDBYTES_STATE)
     layer.optional(".weight.quant_map")  # the library's kernels, too, go by quant_type
     # The bytes may be disguised as floats, for sharded training.
     codes, absmax = layer.take(".weight").flatten().view(torch.uint8), layer.take(".weight.absmax")
     if state.get("nested_offset") is None:
         return bind(f"bnb.bnb4{arguments}", state.sizes("shape"), q=codes, absmax=absmax)
     state.choice("nested_blocksize", (256,))
-    if not isinstance(state.get("nested_offset"), int | float):
-        raise state.refuse("nested_offset", "a number")
+    offset = state.get("nested_offset")
+    if not isinstance(offset, int | float) or not abs(offset) <= torch.finfo(torch.float32).max:
+        raise state.refuse("nested_offset", "a finite number")
     return bind(
         f"bnb.bnb4_nested{arguments}",
         state.sizes("shape"),
@@ -58,7 +62,7 @@ def _read(layer: Layer, state: Settings) -> QuantizedTensor:
         absmax=absmax,
         code2=layer.take(".weight.nested_quant_map"),
         absmax2=layer.take(".weight.nested_absmax"),
-        offset=torch.tensor(state.get("nested_offset"), dtype=torch.float32, device=codes.device),
+        offset=torch.tensor(float(offset), dtype=torch.float32, device=codes.device),
     )
 
 

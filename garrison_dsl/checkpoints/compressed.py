@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from garrison_dsl.checkpoints import known
 from garrison_dsl.checkpoints.affine import shuffled_groups
-from garrison_dsl.checkpoints.binding import bind, bind_scaled, exactly, fp4_shape, type_name
+from garrison_dsl.checkpoints.binding import bind, bind_scaled, exactly, fp4_shape, scale_type
 from garrison_dsl.checkpoints.layers import Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
@@ -16,10 +17,17 @@ from garrison_dsl.tensors import QuantizedTensor
 def compressed_tensors(config: Settings) -> Scheme:
     config.choice("format", (*_READERS, "mixed-precision", "dense"))
     config.section("sparsity_config").choice("format", ("dense",), "dense")
+    if config.get("moe_sparsity_config"):
+        raise config.refuse("moe_sparsity_config", "null")
     if config.section("transform_config").get("config_groups"):
         raise config.refuse("transform_config", "empty")
     listed = config.section("config_groups")
     groups = [group for group in map(listed.section, listed.values) if group.get("weights")]
+    config.warn_of_others(known.COMPRESSED)
+    for group in groups:
+        group.warn_of_others(known.COMPRESSED_GROUP)
+        group.section("weights").choice("type", ("int", "float"), "int")
+        group.section("weights").warn_of_others(known.COMPRESSED_WEIGHTS)
 
     def read(layer: Layer) -> QuantizedTensor:
         group = _group_of(layer.name, groups)
@@ -47,18 +55,19 @@ def _group_of(layer: str, groups: list[Settings]) -> Settings:
 def _packed_integers(layer: Layer, weights: Settings) -> QuantizedTensor:
     weights.choice("type", ("int",), "int")
     bits = weights.choice("num_bits", range(1, 9))
-    words, scales, stated = layer.take(".weight_packed", 2), layer.take(".weight_scale"), layer.take(".weight_shape", 1)
-    shape = (len(words), int(stated[-1]))
+    words, scales = layer.take(".weight_packed", 2), layer.take(".weight_scale")
+    shape = (len(words), int(layer.indices(".weight_shape")[-1]))
     grouped = weights.choice("strategy", ("group", "channel")) == "group"
     group = weights.size("group_size") if grouped else shape[1]
     zeros = _zero_points(layer, weights)
     if (groups := _column_groups(layer, group)) is not None:
+        scales = torch.atleast_2d(scales).flatten(1)
         # GPTQ holds the same words, transposed, and it can look groups up.
         if zeros is None:
             zeros = _middle_codes(weights.choice("num_bits", (2, 4, 8)), shape[0], scales.shape[-1])
         fields = {"qweight": words.t(), "qzeros": zeros.t(), "scales": exactly(scales, torch.float16).t()}
         return bind(f"affine.gptq_act({bits}, {group}, add = 0)", shape, g_idx=groups, **fields)
-    arguments = f"({bits}, {group}, {type_name(scales.dtype)})"
+    arguments = f"({bits}, {group}, {scale_type(scales)})"
     if zeros is None:
         return bind(f"ct.ct_int{arguments}", shape, q=words, s=scales)
     return bind(f"ct.ct_int_zero{arguments}", shape, q=words, s=scales, z=zeros)
@@ -95,7 +104,7 @@ def _mxfp8(layer: Layer, weights: Settings) -> QuantizedTensor:
 
 
 def _zero_points(layer: Layer, weights: Settings) -> Tensor | None:
-    if not weights.get("symmetric", True):
+    if not weights.choice("symmetric", (True, False), True):
         return layer.take(".weight_zero_point", 2)
     layer.optional(".weight_zero_point")  # older versions saved zeros
     return None
@@ -104,7 +113,7 @@ def _zero_points(layer: Layer, weights: Settings) -> Tensor | None:
 def _column_groups(layer: Layer, group: int) -> Tensor | None:
     if not layer.has(".weight_g_idx"):
         return None
-    groups = layer.take(".weight_g_idx", 1)
+    groups = layer.indices(".weight_g_idx")
     return None if (groups == -1).all() else shuffled_groups(groups, group)  # -1 is "never set"
 
 

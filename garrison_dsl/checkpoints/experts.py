@@ -74,7 +74,7 @@ def _projection(
 
 def _take(weights: Weights, name: str) -> Tensor | QuantizedTensor:
     if name not in weights:
-        raise error(f"there is no tensor '{name}'", "check that the download is whole")
+        raise error(f"there is no tensor '{name}'", "check that config.json belongs to these weights")
     return weights.pop(name)
 
 

@@ -31,12 +31,20 @@ class Layer:
 
     def take(self, suffix: str, rank: int | None = None) -> Tensor:
         tensor = self.optional(suffix)
-        fix = "check that the download is whole, and that the config belongs to these weights"
+        fix = "check that the config belongs to these weights"
         if tensor is None:
             raise error(f"there is no tensor '{self.name}{suffix}'", fix)
         if rank is not None and (tensor.dim() != rank or not tensor.numel()):
             raise error(f"'{self.name}{suffix}' must have {rank} non-empty axes, but is {describe(tensor)}", fix)
         return tensor
+
+    def indices(self, suffix: str) -> Tensor:
+        """A vector of integers, as int64."""
+        tensor = self.take(suffix, 1)
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+            fix = "convert the checkpoint again, and leave its integer tensors as they are"
+            raise error(f"'{self.name}{suffix}' must hold integers, but is {describe(tensor)}", fix)
+        return tensor.long()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from garrison_dsl.checkpoints.architecture import meta_model
 from garrison_dsl.checkpoints.experts import holds_experts, take_experts
 from garrison_dsl.checkpoints.extras import require
 from garrison_dsl.checkpoints.layers import Weights, naming
@@ -47,7 +48,7 @@ def load_model(
     except (RuntimeError, AssertionError, TypeError) as problem:
         raise error(f"cannot use the device {device!r}: {problem}", 'give one device, such as "cpu"') from None
     weights = read(folder)
-    model = _empty_model(transformers, folder, dtype)
+    model = _empty_model(transformers, folder, dtype, len(weights))
     weights = _renamed(model, weights)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     for target, source in ties.items():
@@ -70,26 +71,9 @@ def load_model(
     return model.to(device).eval()
 
 
-def _empty_model(transformers: Any, folder: Path, dtype: torch.dtype | None) -> Any:
+def _empty_model(transformers: Any, folder: Path, dtype: torch.dtype | None, tensors: int) -> Any:
     """Its parameters take no memory. Only the buffers that no checkpoint holds have values."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception as problem:  # its checks of a config raise many unrelated classes
-        message = f"transformers cannot use '{folder / 'config.json'}': {str(problem).strip().partition(chr(10))[0]}"
-        raise error(
-            message, "upgrade transformers, or use gq.checkpoints.read; a folder's own code is never run"
-        ) from None
-    vars(config).pop("quantization_config", None)  # it would tell other tools that the layers are that library's
-    dtype = dtype or config.dtype or torch.float32
-    name = config.architectures[0] if config.architectures else None
-    model_class = (
-        getattr(transformers, name, None) if name else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    )
-    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
-        message = f"transformers has no model class for '{name or config.model_type}'"
-        raise error(message, "upgrade transformers, or name a class under architectures in config.json")
-    with torch.device("meta"):
-        model = model_class._from_config(config, dtype=dtype)
+    model = meta_model(transformers, folder, dtype, tensors)
     for name, buffer in list(model.named_non_persistent_buffers()):
         _set(model, name, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
@@ -132,7 +116,7 @@ def _take_linear(name: str, module: torch.nn.Module, weights: Weights, dtype: to
     bias = weights.pop(f"{name}.bias", None)
     if not isinstance(bias, Tensor):
         if module.bias is not None:
-            raise error(f"there is no tensor '{name}.bias'", "check that the download is whole")
+            raise error(f"there is no tensor '{name}.bias'", "check that config.json belongs to these weights")
         return QuantLinear(weight)
     # Some GPTQ writers save a bias of zeros for a layer that has none.
     return QuantLinear(weight, None if module.bias is None and not bias.any() else bias.to(dtype))
@@ -159,7 +143,7 @@ def _fill_floats(model: Any, weights: Weights, dtype: torch.dtype) -> None:
     empty = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if tensor.is_meta}
     if missing := [name for name in empty if name not in weights]:
         message = f"the checkpoint lacks {_listing(missing)}, which {type(model).__name__} needs"
-        raise error(message, f"check that the download is whole, and {_BELONGS}")
+        raise error(message, f"check {_BELONGS}")
     kept_wide = model._get_dtype_plan(dtype)
     sources = {name: weights.pop(name) for name in empty}
     made: dict[int, Tensor] = {}  # tied names have one source, and so get one parameter

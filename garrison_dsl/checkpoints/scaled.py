@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from garrison_dsl.checkpoints import known
 from garrison_dsl.checkpoints.binding import bind, bind_scaled, fp4_shape
 from garrison_dsl.checkpoints.layers import Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
@@ -15,27 +16,42 @@ _MODELOPT = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 def fp8(config: Settings) -> Scheme:
     config.choice("expert_dtype", ("fp8",), "fp8")
-    implied = (1, 32) if config.get("quant_method") == "mxfp8" else None
-    stated = config.sizes("weight_block_size") if config.get("weight_block_size") else implied
+    known.check_gptqmodel(config, known.FP8)
+    _block(config)
 
     def read(layer: Layer) -> QuantizedTensor:
-        # Both multiply, whatever "inv" suggests.
+        own = config.for_layer(layer.name)
+        # Scales multiply, whatever "inv" in their name suggests, unless GPTQModel says otherwise.
+        divide = own.choice("weight_scale_semantics", ("multiplier", "inverse"), "multiplier") == "inverse"
         scales = layer.take(".weight_scale" if layer.has(".weight_scale") else ".weight_scale_inv")
         codes = layer.take(".weight", 2)
         if codes.dtype == torch.int8:
             raise error("int8 weights in an FP8 checkpoint are packed FP4", "use a checkpoint that is all FP8")
         # transformers takes a config that names no block for one of 128 by 128.
         in_blocks = scales.dim() == 2 and scales.shape not in ((1, 1), (len(codes), 1))
-        return bind_scaled(codes, scales, stated or ((128, 128) if in_blocks else None))
+        return bind_scaled(codes, scales, _block(own) or ((128, 128) if in_blocks else None), divide=divide)
 
     return Scheme((".weight_scale", ".weight_scale_inv"), read)
 
 
+def _block(config: Settings) -> tuple[int, int] | None:
+    if config.choice("weight_scale_method", ("block", "row", "tensor"), "block") != "block":
+        return None
+    if config.get("weight_block_size"):
+        return config.sizes("weight_block_size")
+    return (1, 32) if str(config.get("quant_method")).lower() == "mxfp8" else None
+
+
 def modelopt(config: Settings) -> Scheme:
     mixed = config.choice("quant_algo", (*_MODELOPT, "MIXED_PRECISION")) == "MIXED_PRECISION"
+    listed = config.section("quantized_layers")
+    for each in (config, *listed.sections()):
+        each.choice("has_zero_point", (False,), False)
+        each.choice("pre_quant_scale", (False,), False)
+        each.warn_of_others(known.MODELOPT)
 
     def read(layer: Layer) -> QuantizedTensor:
-        own = config.section("quantized_layers").section(layer.name) if mixed else config
+        own = _nearest_entry(listed, layer.name) if mixed else config
         codes, scales = layer.take(".weight", 2), layer.take(".weight_scale")
         if "NVFP4" not in own.choice("quant_algo", _MODELOPT):
             return bind_scaled(codes, scales)
@@ -45,7 +61,17 @@ def modelopt(config: Settings) -> Scheme:
     return Scheme((".weight_scale", ".weight_scale_2"), read)
 
 
+def _nearest_entry(listed: Settings, layer: str) -> Settings:
+    """An entry covers the layers below it, as that of `mlp.experts` covers every expert's projections."""
+    name = layer
+    while name and name not in listed.values:
+        name = name.rpartition(".")[0]
+    return listed.section(name or layer)
+
+
 def gpt_oss(config: Settings) -> Scheme:
+    config.warn_of_others(known.COMMON)
+
     def read(layer: Layer) -> QuantizedTensor:
         codes, scales = layer.take("_blocks", 4).flatten(2), layer.take("_scales", 3)
         beyond_ocp = bool((scales.view(torch.uint8) == 255).any())

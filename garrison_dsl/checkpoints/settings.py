@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from garrison_dsl.errors import Error, error
+
+_LARGEST_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,27 @@ class Settings:
             raise self.refuse(key, "a JSON object")
         return Settings(values, self.source, f"{self.prefix}{key}.")
 
+    def sections(self) -> list[Settings]:
+        return [self.section(key) for key, value in self.values.items() if isinstance(value, dict)]
+
     def updated(self, other: Settings) -> Settings:
         return Settings(self.values | other.values, other.source, other.prefix)
+
+    def for_layer(self, layer: str) -> Settings:
+        """GPTQModel's `dynamic` maps patterns to settings. The first match wins, and "-:" marks float layers."""
+        dynamic = self.section("dynamic")
+        for pattern in dynamic.values:
+            if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), layer):
+                return self.updated(dynamic.section(pattern))
+        return self
+
+    def warn_of_others(self, known: Collection[str]) -> None:
+        """A writer's new setting may give the same tensors another meaning, so it never passes in silence."""
+        others = [key for key, value in self.values.items() if key not in known and value not in (None, {}, [])]
+        if others:
+            listing = ", ".join(f"{self.prefix}{key} = {self._shown(key)}" for key in others)
+            message = f"'{self.source}' has {listing}, which Garrison does not know and ignores"
+            warnings.warn(f"{message}; if that changes what the tensors mean, their values are wrong", stacklevel=2)
 
     def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
         """The allowed value that the setting equals. Case does not matter."""
@@ -68,13 +90,13 @@ class Settings:
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         if not _is_size(value):
-            raise self.refuse(key, "a positive integer")
+            raise self.refuse(key, "a positive integer below 2^31")
         return value
 
     def sizes(self, key: str) -> tuple[int, int]:
         value = self.get(key)
         if not isinstance(value, list | tuple) or len(value) != 2 or not all(map(_is_size, value)):
-            raise self.refuse(key, "two positive integers")
+            raise self.refuse(key, "two positive integers below 2^31")
         return value[0], value[1]
 
     def group(self, key: str, columns: int) -> int:
@@ -90,7 +112,7 @@ class Settings:
     def matches(self, pattern: str, name: str) -> bool:
         try:
             return re.match(pattern, name) is not None
-        except re.error as problem:
+        except (re.error, OverflowError, RecursionError) as problem:
             message = f"the pattern {json.dumps(pattern)} in '{self.source}' is not valid ({problem})"
             raise error(message, "correct it") from None
 
@@ -98,8 +120,11 @@ class Settings:
         name, value = self.prefix + key, self.get(key)
         if value is None:
             return error(f"'{self.source}' does not give {name}", f"set it to what the weights have: {supported}")
-        message = f"'{self.source}' has {name} = {json.dumps(value)[:200]}, which is not supported"
+        message = f"'{self.source}' has {name} = {self._shown(key)}, which is not supported"
         return error(message, f"use a checkpoint where it is: {supported}")
+
+    def _shown(self, key: str) -> str:
+        return json.dumps(self.values[key])[:200]
 
 
 def _folded(value: Any) -> Any:
@@ -107,4 +132,4 @@ def _folded(value: Any) -> Any:
 
 
 def _is_size(value: Any) -> bool:
-    return type(value) is int and value > 0
+    return type(value) is int and 0 < value <= _LARGEST_SIZE

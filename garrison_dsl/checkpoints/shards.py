@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path, PureWindowsPath
 
 import safetensors
@@ -11,25 +12,39 @@ from torch import Tensor
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
 
-_WHOLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _PICKLES = ("*.bin", "*.pt", "*.pth")
+_SHARD = re.compile(r"(.*)-\d+-of-\d+(\..*)?\.safetensors")
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    if (folder / _WHOLE).is_file():
-        return _read_file(folder / _WHOLE)
-    if (folder / _INDEX).is_file():
-        return _read_shards(folder / _INDEX)
-    files = sorted(folder.glob("*.safetensors"))
-    if len(files) == 1 and "-of-" not in files[0].name:
-        return _read_file(files[0])
-    if files:
-        raise error(f"'{folder}' has shards, but no {_INDEX}", "copy the index into the folder")
+    files = [path for path in sorted(folder.glob("[!.]*.safetensors")) if path.is_file()]
+    shards = [match for path in files if (match := _SHARD.fullmatch(path.name))]
+    indexes = sorted(folder.glob("[!.]*.safetensors.index*.json"))
+    entries = [path for path in files if not _SHARD.fullmatch(path.name)] + indexes
+    if entries:
+        entry = _main_entry(entries)
+        return _read_shards(entry) if entry in indexes else _read_file(entry)
+    if shards:
+        index = f"{shards[0][1]}.safetensors.index.json"
+        raise error(f"'{folder}' has shards, but no {index}", "copy the index into the folder")
     if pickles := [path.name for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
         message = f"'{folder}' has only pickled weights, such as '{pickles[0]}', and loading those can run code"
         raise error(message, "use a copy of the checkpoint that is saved as safetensors")
     raise error(f"'{folder}' has no .safetensors file", "give a checkpoint's folder, or the path of a .gguf file")
+
+
+def _main_entry(entries: list[Path]) -> Path:
+    """Of the whole files and the indexes, the one that transformers or diffusers would load, or else the only one."""
+    for stem in ("model", "diffusion_pytorch_model"):
+        for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
+            if (path := entries[0].with_name(name)) in entries:
+                return path
+    # An index may name shards that are not numbered, so it goes before the files beside it.
+    entries = [path for path in entries if path.suffix == ".json"] or entries
+    if len(entries) > 1:
+        message = f"'{entries[0].parent}' holds several checkpoints: {', '.join(path.name for path in entries[:4])}"
+        raise error(message, "keep one of them in the folder")
+    return entries[0]
 
 
 def _read_shards(index: Path) -> dict[str, Tensor]:

@@ -144,6 +144,17 @@ def blank(format: Format, shape: Sequence[int], device: torch.device) -> Quantiz
     return QuantizedTensor(format, fields, shape)
 
 
+def check_finite(weight: Tensor, layer: str) -> None:
+    """An `encode` would turn an infinity or a NaN, and the group that shares its scale, into ordinary numbers."""
+    if weight.is_meta or not weight.numel() or not is_dense(weight):
+        return
+    values = weight.detach().float() if weight.element_size() == 1 else weight.detach()
+    if not torch.stack(values.aminmax()).isfinite().all():
+        place = (~values.isfinite()).nonzero()[0].tolist()
+        message = f"cannot quantize {layer}: its weight is {values[tuple(place)].item()} at {place}"
+        raise error(message, "repair the weight, or leave the layer in floats")
+
+
 def quantized_layers(model: torch.nn.Module) -> list[QuantizedLayer]:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     if layers := [module for module in modules if isinstance(module, QuantizedLayer)]:

@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.nn.base import format_from, quantized_layers
+from garrison_dsl.nn.base import check_finite, format_from, quantized_layers
 from garrison_dsl.nn.layers import QuantLinear
 from garrison_dsl.tensors import Format
 from garrison_dsl.tensors.binding import checked_shape, describe
@@ -58,6 +58,7 @@ def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> li
                 first = problem.diagnostics[0]
                 message = f"cannot quantize '{name}': {first.message}"
                 raise error(message, f"leave it out with a filter, or {first.fix}", first.span) from None
+            check_finite(layer.weight, repr(name))
             names.setdefault(layer, []).append(name)
     if not names:
         raise error("there is no torch.nn.Linear to quantize", "check the filter, and that the model is not quantized")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
-from garrison_dsl.nn.base import QuantizedLayer, blank, format_from
+from garrison_dsl.nn.base import QuantizedLayer, blank, check_finite, format_from
 from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import describe
 
@@ -27,6 +27,7 @@ class QuantLinear(QuantizedLayer):
         if not isinstance(linear, torch.nn.Linear):
             fix = "for a weight alone, use QuantLinear(format.quantize(weight))"
             raise error(f"from_float takes a torch.nn.Linear, not {describe(linear)}", fix)
+        check_finite(linear.weight, repr(linear))
         bias = linear.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)

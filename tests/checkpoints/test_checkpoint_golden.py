@@ -12,6 +12,7 @@ from support.values import assert_same
 from garrison_dsl import checkpoints
 
 LIBRARIES = ("awq", "bnb", "ct", "gptoss", "gptq", "mlx", "modelopt")
+pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 
 
 def stored(name):
@@ -30,6 +31,8 @@ def model_config(name, config):
         config = compressed_config(config["format"], **config["weights"])
     if library == "bnb":
         config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": config["quant_type"]}
+    if library == "gptoss":
+        config = {"quant_method": "mxfp4"}
     if library == "modelopt":
         config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     return {"quantization_config": config}

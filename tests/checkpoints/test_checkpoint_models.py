@@ -192,6 +192,14 @@ def test_gpt_oss(tmp_path):
         ("", {"vocab_size": 50}, r"'model.embed_tokens.weight' the shape \[50, 64\]"),
         ("", {"architectures": ["pipeline"]}, "no model class for 'pipeline'"),
         ("", {"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
+        ("", {"hidden_act": "new"}, 'cannot use hidden_act = "new" in'),
+        ("", {"rope_parameters": {"rope_type": "new"}}, 'cannot use rope_parameters.rope_type = "new" in'),
+        ("", {"pad_token_id": 64}, "pad_token_id = 64"),
+        ("", {"num_attention_heads": 0}, "num_attention_heads = 0"),
+        ("", {"hidden_size": 2**70}, f"hidden_size = {2**70}"),
+        ("", {"num_hidden_layers": 10**9}, "num_hidden_layers = 1000000000"),
+        ("", {"dtype": "new"}, 'dtype = "new"'),
+        ("", {"architectures": 5}, "architectures = 5"),
     ],
 )
 def test_a_folder_that_does_not_fit_its_model(lost, changes, message, llama, tmp_path):

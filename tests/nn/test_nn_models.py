@@ -101,3 +101,14 @@ def test_an_encoder_that_the_filter_leaves_alone_stays_fused():
 def test_a_filter_that_is_no_function():
     with pytest.raises(gq.Error, match="the filter cannot be"):
         gq.nn.quantize_(torch.nn.Sequential(torch.nn.Linear(64, 64)), NF4, ["0"])
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_a_weight_that_is_not_finite_is_refused_with_nothing_changed(value):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
+    model[1].weight.data[3, 5] = value
+    with pytest.raises(gq.Error, match=rf"Linear\(in_features=64, out_features=8.*is {value} at \[3, 5\]"):
+        gq.nn.QuantLinear.from_float(model[1], "std.gguf.q8_0")
+    with pytest.raises(gq.Error, match="cannot quantize '1'"):
+        gq.nn.quantize_(model, "std.gguf.q8_0")
+    assert type(model[0]) is torch.nn.Linear
