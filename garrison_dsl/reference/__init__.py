@@ -1,7 +1,8 @@
 """What a kernel means, in float64, and how far a correct result may be from that. Independent of the passes."""
 
 from garrison_dsl.ir.precision import Precision
+from garrison_dsl.reference.allowed import allowed_precision
 from garrison_dsl.reference.comparison import Comparison, Mismatch, compare, comparer
 from garrison_dsl.reference.output import reference
 
-__all__ = ["Comparison", "Mismatch", "Precision", "compare", "comparer", "reference"]
+__all__ = ["Comparison", "Mismatch", "Precision", "allowed_precision", "compare", "comparer", "reference"]

@@ -49,6 +49,13 @@ def hoist_constant_factors(root: Expr) -> Expr:
     return rewrite(root, hoist)
 
 
+def operands_of(node: Sum, column: str) -> tuple[Expr, Expr]:
+    """A and B: the product of the factors that do not use the output's last index, and of those that do."""
+    factors = list(_factors(node.body))
+    left = _product([factor for factor in factors if column not in factor[1].indices])
+    return left, _product([factor for factor in factors if column in factor[1].indices])
+
+
 def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> tuple[Tensor, Tensor | None]:
     """The sum in the output's shape and, given a precision, how far it may be off. Its factors must be hoisted."""
     output = call.kernel.output
@@ -56,9 +63,7 @@ def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> tuple[Te
     row_shape = [size if name in node.indices else 1 for name, size in zip(outer, shape)]
     grids = coordinates(whole(row_shape), call.device)
     rows: dict[Expr, Tensor] = {Index(name): grid.expand(row_shape).flatten() for name, grid in zip(outer, grids)}
-    factors = list(_factors(node.body))
-    left = _product([factor for factor in factors if column not in factor[1].indices])
-    right = _product([factor for factor in factors if column in factor[1].indices])
+    left, right = operands_of(node, column)
 
     count, bounded = math.prod(row_shape), precision is not None
     value = torch.zeros(count, shape[-1], dtype=torch.float64, device=call.device)

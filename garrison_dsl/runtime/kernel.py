@@ -18,6 +18,7 @@ from garrison_dsl.passes.explanation import explain
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.checking import check_output, original_of, originals
 from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.formats import Format
 from garrison_dsl.runtime.launch import Call, Values, add_value
@@ -56,6 +57,11 @@ class Kernel:
         """The output before it is rounded, in float64, computed without the compiler."""
         return reference.reference(self._ir, bind_arguments(self._ir, args, kwargs))
 
+    def check(self, output: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Raise `Error` unless `output`, from any library, is as close to the reference as the language demands."""
+        bound = bind_arguments(self._ir, args, kwargs)
+        check_output(self._ir, bound, output, reference.allowed_precision(self._ir, bound.sizes))
+
     def __repr__(self) -> str:
         return f"Kernel({self.name})"
 
@@ -83,7 +89,8 @@ class PreparedKernel:
         packs = self._pack_now() if self._device and self._sizes.keys() >= set(ir.static_sizes) else None
         for name in self._names - self._numbers:
             own = packs if packs and name in packs.sources else None
-            self.tensors[name] = PreparedTensor(_stand_in(bound.values[name]), fields_of(name, self._values), own)
+            fields, original = fields_of(name, self._values), original_of(given[name], is_packed=own is not None)
+            self.tensors[name] = PreparedTensor(_stand_in(bound.values[name]), fields, own, original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._open):
@@ -105,6 +112,17 @@ class PreparedKernel:
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Which path a call with these arguments takes, and why."""
         return explain(self._plan(self._bind(args, kwargs)))
+
+    def check(self, output: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Raise `Error` unless `output` is as close to the reference as this kernel's own result must be.
+
+        A prepared argument may be given again by name, and must be if it was packed and its original is gone.
+        """
+        again = {name: kwargs.pop(name) for name in self._names & kwargs.keys()}
+        bound = self._bind(args, kwargs)
+        numbers = {name: self._values[name] for name in self._numbers}
+        every = bind_arguments(self._ir, (), {**numbers, **originals(self.tensors, again), **bound.values})
+        check_output(self._ir, every, output, self._plan(bound).precision)
 
     def __repr__(self) -> str:
         return f"PreparedKernel({self._ir.name}({', '.join(self._open)}))"

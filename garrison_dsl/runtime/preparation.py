@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +39,7 @@ class PreparedTensor:
     _stand_in: Any  # has the argument's type, shape and device
     _fields: Mapping[str, Any]  # those that are still read in place
     _packs: Packs | None
+    _original: Callable[[], Any]  # gives None once the caller has let go of an argument that was packed
 
     @property
     def shape(self) -> tuple[int, ...]:

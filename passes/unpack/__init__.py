@@ -100,20 +100,19 @@ def _clamp_gather(expr: Expr) -> Expr:
 
 def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
     depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
-    relative = (depth / 16 + 64) * 2.0**-23  # float32 sums in runs of at least 16, and decoding in float32
+    precision = Precision.of_float32_sum(depth, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
     if plan.tensor_cores is None:
-        return Precision(relative, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
+        return precision
     instruction, carrier = plan.tensor_cores.instruction, plan.tensor_cores.instruction.a_type
     if instruction.accumulator_bits < 24:
-        # Each product may lose a last place of the largest. In its own instruction, a subnormal counts as normal.
         mantissa = max(each.man for each in (carrier, instruction.b_type) if isinstance(each, FloatType))
-        last_places = (plan.tensor_cores.promotion or depth) + (instruction.k + 1) * ((1 << mantissa) - 1)
-        relative += last_places * 2.0 ** (1 - instruction.accumulator_bits)
+        run = plan.tensor_cores.promotion or depth
+        precision = precision.with_short_accumulator(instruction.accumulator_bits, run, instruction.k, mantissa)
     if not isinstance(carrier, FloatType) or carrier.bits <= 8:
-        return Precision(relative, _SMALLEST_FLOAT32)
+        return precision
     row = plan.a_operands[0].value
     row_rounds = not (isinstance(row, Slot) and contains_type(carrier, row.type))
     roundings = max(recipe.roundings for recipe in recipes) + row_rounds
     outer = any(operand.outer for operand in (*plan.a_operands, *plan.b_operands))
     slack = 2 * carrier.value(1) * max(recipe.multiplier if outer else 1 for recipe in recipes)
-    return Precision(relative + roundings * unit_roundoff(carrier) * 1.03, slack)
+    return replace(precision.with_roundings(roundings, unit_roundoff(carrier) * 1.03), underflow=slack)
