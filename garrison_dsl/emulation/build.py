@@ -7,8 +7,9 @@ import re
 from functools import cache
 from pathlib import Path
 
+from garrison_dsl.emulation.accesses import checking_flags
 from garrison_dsl.emulation.inline_asm import translate_asm
-from garrison_dsl.errors import Error, error
+from garrison_dsl.errors import error
 from garrison_dsl.ir.program import DeviceSource
 from garrison_dsl.toolchain.cache import cached
 from garrison_dsl.toolchain.tools import (
@@ -24,7 +25,6 @@ THREAD_SYMBOL = "garrison_emulated_thread"
 
 _HERE = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-march=native", "-fno-strict-aliasing", "-fwrapv", "-w")
-_ACCESSOR = re.compile(r"\bgq_(?:load|store)(\d+)\s*\((?:const )?void\s*\*\s*(\w+), int64_t (\w+)[^()]*\)\s*{")
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\d+\)\s*)?([\w ]+?)\s+(\w+)\[\];")
 
 
@@ -43,8 +43,8 @@ def kernel_library(source: DeviceSource, arch: int, fuses_multiply_add: bool) ->
     fusing = ["-ffp-contract=fast", "-fexpensive-optimizations"] if fuses_multiply_add else ["-ffp-contract=off"]
 
     def build(path: Path) -> None:
-        flags = ["-O1", "-fno-math-errno", *fusing, *_poisoning_flags(host_compiler())]
-        _compile(path, [*flags, "-xc++", "-"], host_source(source, arch))
+        flags = ["-O1", "-fno-math-errno", *fusing, "-xc++", "-", *checking_flags(host_compiler())]
+        _compile(path, flags, host_source(source, arch))
 
     own_files = _digest("include/*.h", "*.py")
     return cached(_key("kernel", own_files, headers_digest(), repr(source), str(arch), *fusing), ".so", build)
@@ -55,23 +55,11 @@ def host_source(source: DeviceSource, arch: int) -> str:
     # -imacros marks stdint.h as included without copying it in.
     options = ["-E", "-P", "-std=c++17", f"-D__CUDA_ARCH__={arch}", f"-I{INCLUDE_DIR}", "-imacros", "stdint.h"]
     text = translate_asm(run_tool([host_compiler(), *options, "-xc++", "-"], source.text), arch)
-    text = _ACCESSOR.sub(r"\g<0> ptx::check_element(\2, \3, \1 / 8);", text)
     text = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)ptx::shared_memory();", text)
     if "__shared__" in text:
         raise error(f"{source.entry} has static shared memory, which is not emulated", "use dynamic shared memory")
-    call = f"ptx::call({source.entry}, arguments, std::make_index_sequence<{len(source.arguments)}>());"
-    return f'#include "device.h"\n{text}\nextern "C" void {THREAD_SYMBOL}(void** arguments) {{ {call} }}\n'
-
-
-@cache
-def _poisoning_flags(compiler: str) -> tuple[str, ...]:
-    """From GCC 12 on, variables can start as a huge number instead of whatever the stack held."""
-    flag = "-ftrivial-auto-var-init=pattern"
-    try:
-        run_tool([compiler, flag, "-fsyntax-only", "-xc++", "-"], "")
-    except Error:
-        return ()
-    return (flag,)
+    call = f"ptx::call({source.entry}, std::make_index_sequence<{len(source.arguments)}>());"
+    return f'#include "device.h"\n{text}\nextern "C" void {THREAD_SYMBOL}() {{ {call} }}\n'
 
 
 def _compile(output: Path, arguments: list[str], text: str | None = None) -> None:

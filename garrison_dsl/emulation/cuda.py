@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from garrison_dsl.emulation.accesses import Region, isolated
 from garrison_dsl.emulation.build import THREAD_SYMBOL, kernel_library, runtime_library
 from garrison_dsl.emulation.models import ARCHITECTURES
 from garrison_dsl.errors import Error, error
@@ -26,15 +27,11 @@ _MOST_BOX_ROWS = 256
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()  # the runtime's state is global
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("start", ctypes.c_uint64), ("bytes", ctypes.c_uint64))
-
-
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("thread", ctypes.c_void_p),
         ("arguments", ctypes.POINTER(ctypes.c_void_p)),
-        ("tensors", ctypes.POINTER(_Tensor)),
+        ("tensors", ctypes.POINTER(Region)),
         ("tensor_count", ctypes.c_int64),
         ("blocks", ctypes.c_int64),
         ("threads", ctypes.c_int64),
@@ -75,18 +72,25 @@ class _Kernel:
         if len(values) != len(program.parameters) + 1:
             wanted = ", ".join([*(parameter.name for parameter in program.parameters), "the number of blocks"])
             raise error(f"{program.name} was given {len(values)} values", f"pass {wanted}")
-        given = dict(zip(program.parameters, values))
-        raw = {parameter.name: _raw(parameter, value) for parameter, value in given.items()}
+        given = list(zip(program.parameters, values))
+        scalars = {each.name: _scalar(each, value) for each, value in given if each.dtype != "tensor"}
+        with isolated({each.name: _tensor(each, value) for each, value in given if each.dtype == "tensor"}) as tensors:
+            self._launch(scalars, tensors, values[-1], reverse, seconds_per_block)
+
+    def _launch(
+        self, scalars: dict[str, Any], tensors: dict[str, Region], blocks: int, reverse: bool, seconds_per_block: float
+    ) -> None:
+        program = self.program
+        raw = scalars | {name: ctypes.c_uint64(region.start) for name, region in tensors.items()}
         if program.tensor_map:
             raw[f"{program.tensor_map.tensor}_desc"] = _encode(program, program.tensor_map, raw)
         arguments = [ctypes.addressof(raw[name]) for name in self.source.arguments]
-        tensors = [_Tensor(p.name.encode(), v.data_ptr(), v.nbytes) for p, v in given.items() if p.dtype == "tensor"]
         launch = _Launch(
             thread=self.thread,
             arguments=(ctypes.c_void_p * len(arguments))(*arguments),
-            tensors=(_Tensor * len(tensors))(*tensors),
+            tensors=(Region * len(tensors))(*tensors.values()),
             tensor_count=len(tensors),
-            blocks=values[-1],
+            blocks=blocks,
             threads=program.threads,
             shared_bytes=self.source.shared_bytes,
             reverse=reverse,
@@ -99,17 +103,19 @@ class _Kernel:
             raise _fault(program, f"block {block.value}: {failure.decode()}")
 
 
-def _raw(parameter: Parameter, value: Any) -> Any:
-    if parameter.dtype != "tensor":
-        scalar = _SCALARS[parameter.dtype](value)
-        if parameter.dtype != "float32" and scalar.value != value:
-            raise error(f"'{parameter.name}' is {value}, which does not fit {parameter.dtype}", "pass a smaller number")
-        return scalar
+def _scalar(parameter: Parameter, value: Any) -> Any:
+    scalar = _SCALARS[parameter.dtype](value)
+    if parameter.dtype != "float32" and scalar.value != value:
+        raise error(f"'{parameter.name}' is {value}, which does not fit {parameter.dtype}", "pass a smaller number")
+    return scalar
+
+
+def _tensor(parameter: Parameter, value: Any) -> torch.Tensor:
     if not (isinstance(value, torch.Tensor) and value.device.type == "cpu" and value.is_contiguous()):
         raise error(f"'{parameter.name}' is not a contiguous tensor on the CPU", "pass tensor.cpu().contiguous()")
     if value.data_ptr() % 16:
         raise error(f"'{parameter.name}' does not start on a 16-byte boundary", "pass tensor.clone()")
-    return ctypes.c_uint64(value.data_ptr())
+    return value
 
 
 def _encode(program: Program, matrix: TensorMap, raw: dict[str, Any]) -> ctypes.Array[ctypes.c_int64]:

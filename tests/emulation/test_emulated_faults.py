@@ -5,7 +5,7 @@ from emulation.cuda_kernels import kernel
 from garrison_dsl.errors import Error
 
 FAULTS = {
-    "gq_load32(x, 16);": "block 0: thread 0: an access of 4 bytes at byte 64 of 'x' is outside its 64 bytes",
+    "x[0] = gq_load32(x, 16);": "block 0: thread 0: an access of 4 bytes at byte 64 of 'x' is outside its 64 bytes",
     "gq_store8(x, -1, 0);": "at byte -1 of 'x'",
     "gq_or8(x, 64, 1);": "at byte 64 of 'x'",
     "gq_copy16(base, x, 64, 1);": "16 bytes at byte 64 of 'x'",
@@ -13,7 +13,6 @@ FAULTS = {
     "gq_copy_bulk(base + 16, x, 0, 24, base);": "bulk copy of 24 bytes",
     "gq_write_shared(base + 256, 0);": "offset 256 is outside the block's 256 bytes",
     "gq_write_shared(0, 0);": "offset -1024 is outside",
-    "buf_dyn_shmem[256] = 0;": "a plain store went outside",
     "gq_read_shared(words, base + 8, 16);": "misaligned access: offset 8",
     "gq_load_matrices(words, base + 4 * lane);": "thread 1: misaligned access: offset 4",
     "gq_barrier_wait(base, 0);": "not initialized",
@@ -22,7 +21,7 @@ FAULTS = {
     "if (lane) gq_sync_warp(); else gq_sync_block();": "thread 0 at barrier 0; threads 1-31 at __syncwarp",
     "if (lane) gq_transpose(0);": "movmatrix needs all 32 lanes",
     "gq_await_warps(x, 0, 1, 1);": "deadlock: spinning on 'x'",
-    "x[int64_t(which) << 50] = 0;": "invalid memory access",
+    "gq_copy16(base, buf_dyn_shmem, 0, 1);": "an instruction for global memory was given shared memory",
     'asm volatile("barrier.cluster.arrive;");': "barrier.cluster.arrive has no model",
 }
 

@@ -1,10 +1,13 @@
 // What nvcc gives a kernel without being asked: keywords, built-in variables and intrinsics.
 #pragma once
 #include <math.h>
+#include <string.h>
 
 #include <utility>
 
 #include "ptx.h"
+#include "access_hooks.h"
+#include "vectors.h"
 
 #define __global__
 #define __device__
@@ -14,30 +17,30 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __restrict__  // other fibers write through the same pointers during a call
+#define __builtin_assume_aligned ptx::checked_alignment
 
 namespace ptx {
 struct Index { unsigned x, y, z; };
 
-template <class Value> Value argument(const void* place) {
+template <class Value> Value argument(int position) {
   Value value;
-  __builtin_memcpy(&value, place, sizeof value);
+  read_argument(&value, position, sizeof value);
   return value;
 }
 
 template <class... Parameters, size_t... positions>
-void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<positions...>) {
-  kernel(argument<Parameters>(arguments[positions])...);
+void call(void (*kernel)(Parameters...), std::index_sequence<positions...>) {
+  kernel(argument<Parameters>(positions)...);
 }
 
 template <class Value> Value shuffled(Shuffle mode, b32 mask, Value value, int operand, int width) {
   return bit_cast<Value>(shuffle(mode, mask, bit_cast<b32>(value), operand, width));
 }
 
-template <class Value> Value* checked(Value* place) {
-  return static_cast<Value*>(global(b64(place), sizeof(Value), sizeof(Value)));
+inline void* checked_alignment(const void* place, size_t alignment) {
+  if (b64(place) % alignment) check_alignment(place, alignment);
+  return const_cast<void*>(place);
 }
-
-template <class Value> Value exchange(Value* place, Value value) { return std::exchange(*place, value); }
 }  // namespace ptx
 
 #define threadIdx (ptx::Index{ptx::thread_index(), 0, 0})
@@ -87,12 +90,13 @@ template <class Value> Value __shfl_xor_sync(unsigned mask, Value value, int fli
   return ptx::shuffled(ptx::Shuffle::bfly, mask, value, flipped, width);
 }
 
+template <class Value> Value __ldg(const Value* place) { return *place; }
+
+// Fibers take turns only where they wait for each other, so plain updates are atomic.
 template <class Value, class Operand> Value atomicAdd(Value* place, Operand value) {
-  return ptx::exchange<Value>(place, *ptx::checked(place) + Value(value));
+  return std::exchange(*place, *place + Value(value));
 }
 template <class Value, class Operand> Value atomicMax(Value* place, Operand value) {
-  return ptx::exchange<Value>(place, max(*ptx::checked(place), Value(value)));
+  return std::exchange(*place, max(*place, Value(value)));
 }
-inline unsigned atomicOr(unsigned* place, unsigned bits) {
-  return ptx::exchange(place, *static_cast<unsigned*>(ptx::global_last_word(ptx::b64(place))) | bits);
-}
+inline unsigned atomicOr(unsigned* place, unsigned bits) { return ptx::or_word(place, bits); }

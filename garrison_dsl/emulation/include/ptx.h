@@ -5,6 +5,8 @@
 
 #include <initializer_list>
 
+#define GQ_EMULATOR ptx
+
 namespace ptx {
 
 using b16 = uint16_t;
@@ -35,6 +37,7 @@ template <class Bits, class Variable> inline Bits& in_place(const Variable& vari
 template <class Bits, class Variable> void in_place(const Variable&&) = delete;
 
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+void read_argument(void* to, int position, int bytes);
 unsigned thread_index();
 unsigned block_index();
 unsigned thread_count();
@@ -67,9 +70,6 @@ template <class... Operands> inline void no_effect(Operands...) {}
 // Memory
 unsigned char* shared_memory();
 b32 shared_address(const void* pointer);
-void* global(b64 address, b64 bytes, b64 alignment);
-void* global_last_word(b64 address);
-void check_element(const void* tensor, int64_t index, int bytes);
 void ld_shared(int bytes, b32& d, b32 address);
 void ld_shared(int bytes, b16& d, b32 address);
 void st_shared(int bytes, b32 address, b32 a);

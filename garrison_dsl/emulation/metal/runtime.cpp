@@ -2,23 +2,19 @@
 #include "runtime.h"
 
 #include <cfenv>
-#include <cstdarg>
 #include <cstring>
 
+#include "../runtime/regions.h"
 #include "../runtime/traps.h"
 
 namespace emulated {
 
-// shader.py holds the same two structures.
-struct Buffer {
-  const char* name;
-  void* start;
-  int64_t bytes;
-};
+using fibers::fail;
 
+// shader.py holds the same structure.
 struct Launch {
-  void (*thread)(void** buffers);
-  const Buffer* buffers;
+  void (*thread)();
+  const Region* buffers;
   int64_t buffer_count, blocks, threads, reverse;
 };
 
@@ -29,32 +25,17 @@ struct Simdgroup {
   unsigned long uniform;
 };
 
-struct Allocation {
-  const char* name;
-  char* start;
-  long bytes;
-};
-
 constexpr long threadgroup_bytes = 32 << 10;
+// Threadgroup arrays lie far apart, so that an index past the end of one does not hit the next.
+constexpr long array_spacing = 1031 << 10, most_arrays = 64;
 constexpr double seconds_per_block = 30;
 
 static Launch launch;
-static std::vector<void*> starts;
 static unsigned block;
 static Simdgroup simdgroups[fibers::most / 32];
 static fibers::Queue at_barrier;
 static int64_t arrived_at_barrier;
-alignas(16) static char memory[threadgroup_bytes];
-static std::vector<Allocation> allocations;
-
-[[noreturn]] static void fail(const char* format, ...) {
-  char message[1024];
-  va_list values;
-  va_start(values, format);
-  std::vsnprintf(message, sizeof message, format, values);
-  va_end(values);
-  fibers::abandon(message);
-}
+alignas(16) static char memory[most_arrays + 1][array_spacing];
 
 unsigned thread_index() { return fibers::current; }
 unsigned block_index() { return block; }
@@ -86,39 +67,20 @@ const Offer* meet(const char* what, unsigned long uniform, Offer mine) {
 
 void meet_at_matrix(const char* what, unsigned long corner, unsigned long pitch, int origin) {
   if (origin) fail("%s with an origin is not emulated", what);
-  unsigned long bytes = (7 * pitch + 8) * sizeof(float);
-  for (const Allocation& each : allocations) {
-    unsigned long offset = corner - reinterpret_cast<unsigned long>(each.start);
-    if (offset < each.bytes && offset + bytes <= each.bytes) return void(meet(what, corner ^ pitch << 48, {}));
-  }
-  fail("the matrix of a %s is outside every threadgroup array", what);
+  meet(what, corner ^ pitch << 48, {});
 }
 
-void check_element(const void* start, long index, long bytes, bool is_atomic) {
-  const Buffer* named = nullptr;
-  for (const Buffer* each = launch.buffers; each < launch.buffers + launch.buffer_count; ++each) {
-    if (each->start != start) continue;
-    if (index >= 0 && index < (each->bytes + is_atomic * (bytes - 1)) / bytes) return;
-    named = each;
-  }
-  if (!named) fail("an access starts from no buffer");
-  fail("an access of %ld bytes at byte %ld of '%s' is outside its %ld bytes", bytes, index * bytes, named->name,
-       long(named->bytes));
-}
+void* buffer(int index) { return reinterpret_cast<void*>(launch.buffers[index].start); }
 
 void* threadgroup_memory(const char* name, long bytes) {
-  char* start = memory;
-  for (const Allocation& each : allocations) {
-    if (each.name == name) return each.start;
-    start = each.start + each.bytes;
+  long count = regions.size() - launch.buffer_count, total = bytes;
+  for (auto each = regions.end() - count; each != regions.end(); ++each) {
+    if (each->name == name) return reinterpret_cast<void*>(each->start);
+    total += each->bytes;
   }
-  if (start + bytes > memory + threadgroup_bytes) fail("'%s' overflows threadgroup memory", name);
-  allocations.push_back({name, start, bytes});
-  return std::memset(start, 0xff, bytes);  // NaN
-}
-
-void fail_index(const char* name, long index, long length) {
-  fail("element %ld of '%s' is outside its %ld elements", index, name, length);
+  if (total > threadgroup_bytes || count == most_arrays) fail("%s overflows threadgroup memory", name);
+  regions.push_back({name, uint64_t(memory[count + 1]), uint64_t(bytes)});
+  return std::memset(memory[count + 1], 0xff, bytes);  // NaN
 }
 
 // Metal may treat subnormal operands and results as zero, and Apple's GPUs do.
@@ -139,8 +101,8 @@ static void run_grid() {
     for (Simdgroup& group : simdgroups) group.arrived = 0;
     arrived_at_barrier = 0;
     at_barrier.clear();
-    allocations.clear();
-    fibers::run_block(launch.threads, launch.reverse, [] { launch.thread(starts.data()); }, [] { return false; });
+    regions.assign(launch.buffers, launch.buffers + launch.buffer_count);
+    fibers::run_block(launch.threads, launch.reverse, launch.thread, [] { return false; });
   }
 }
 
@@ -149,8 +111,6 @@ static void run_grid() {
 // Null, or what went wrong in `failed_block`.
 extern "C" const char* garrison_emulate_metal(const emulated::Launch* launch, int64_t* failed_block) {
   emulated::launch = *launch;
-  emulated::starts.clear();
-  for (int i = 0; i < launch->buffer_count; ++i) emulated::starts.push_back(launch->buffers[i].start);
   fibers::Traps traps(emulated::seconds_per_block);
   std::fenv_t callers;
   std::fegetenv(&callers);

@@ -10,20 +10,17 @@ from types import SimpleNamespace
 
 import torch
 
+from garrison_dsl.emulation.accesses import Region, isolated
 from garrison_dsl.emulation.metal.translation import THREAD_SYMBOL, Signature, kernel_library, runtime_library
 from garrison_dsl.errors import Error, error
 
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()  # the runtime's state is global
 
 
-class _Buffer(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("start", ctypes.c_void_p), ("bytes", ctypes.c_int64))
-
-
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("thread", ctypes.c_void_p),
-        ("buffers", ctypes.POINTER(_Buffer)),
+        ("buffers", ctypes.POINTER(Region)),
         ("buffer_count", ctypes.c_int64),
         ("blocks", ctypes.c_int64),
         ("threads", ctypes.c_int64),
@@ -55,18 +52,15 @@ class _Kernel:
         tensors = [torch.tensor(each, dtype=torch.int64) if isinstance(each, list) else each for each in arguments]
         if tensors[-1].nbytes < signature.struct_bytes:
             raise self._fault(f"its scalars take {signature.struct_bytes} bytes, and {tensors[-1].nbytes} were bound")
-        buffers = (_Buffer * len(tensors))(*map(self._buffer, signature.buffers, tensors))
-        launch = _Launch(self._thread, buffers, len(buffers), threads // group_size, group_size, self._reverse)
-        block = ctypes.c_int64()
-        with _ONE_LAUNCH_AT_A_TIME:
-            failure = self._runtime(ctypes.byref(launch), ctypes.byref(block))
-        if failure:
-            raise self._fault(f"block {block.value}: {failure.decode()}")
-
-    def _buffer(self, name: str, tensor: torch.Tensor) -> _Buffer:
-        if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % 16 == 0):
-            raise self._fault(f"'{name}' is not a dense, aligned tensor on the CPU with at least one element")
-        return _Buffer(name.encode(), tensor.data_ptr(), tensor.nbytes)
+        named, block = dict(zip(signature.buffers, tensors)), ctypes.c_int64()
+        for name, tensor in named.items():
+            if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % 16 == 0):
+                raise self._fault(f"'{name}' is not a dense, aligned tensor on the CPU with at least one element")
+        with isolated(named) as regions, _ONE_LAUNCH_AT_A_TIME:
+            buffers = (Region * len(regions))(*regions.values())
+            launch = _Launch(self._thread, buffers, len(buffers), threads // group_size, group_size, self._reverse)
+            if failure := self._runtime(ctypes.byref(launch), ctypes.byref(block)):
+                raise self._fault(f"block {block.value}: {failure.decode()}")
 
     def _fault(self, message: str) -> Error:
         fix = "if the tensors have the sizes that the kernel was built for, report this with the spec"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from garrison_dsl.emulation.accesses import checking_flags
 from garrison_dsl.errors import error
 from garrison_dsl.toolchain.cache import cached
 from garrison_dsl.toolchain.tools import host_compiler, identity, native_features, run_tool
@@ -18,9 +19,7 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-shared", "-fPIC", "-march=native", "-fno-strict-aliasing", "-fwrapv", "-w", f"-I{_HERE}")
 _KERNEL = re.compile(r"\[\[kernel, max_total_threads_per_threadgroup\((\d+)\)\]\] void (\w+)\((.*?)\) \{", re.DOTALL)
 _PARAMETER = re.compile(r"\s*(.+?)\s*(\w+) \[\[ ?(\w+)(?:\((\d+)\))? ?\]\],?")
-_ACCESSOR = re.compile(r"\bgq_(?:read|place)\((?:const )?device void\* (\w+), int64_t (\w+)\) \{")
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+) (\w+)\[(\d+)\];")
-_THREAD_ARRAY = re.compile(r"\b(?:thread (\w+)|(simdgroup_\w+)) (\w+)\[(\d+)\];")
 _POSITIONS = {
     "threadgroup_position_in_grid": "{emulated::block_index()}",
     "threadgroups_per_grid": "{emulated::block_count(), 1, 1}",
@@ -48,7 +47,7 @@ class Signature:
                 arguments.append(_POSITIONS[attribute])
                 continue
             buffers[int(index)] = name
-            arguments.append(f"{f'*({kind[:-1]}*)' if kind.endswith('&') else f'({kind})'}buffers[{index}]")
+            arguments.append(f"{f'*({kind[:-1]}*)' if kind.endswith('&') else f'({kind})'}emulated::buffer({index})")
         members = re.search(rf"struct {found[2]}_args_t \{{(.*?)\}};", source, re.DOTALL)
         names, call = tuple(buffers[index] for index in range(len(buffers))), f"{found[2]}({', '.join(arguments)})"
         return Signature(found[2], int(found[1]), names, 8 * members[1].count(";") if members else 0, call)
@@ -62,17 +61,19 @@ def runtime_library() -> Path:
 def kernel_library(source: str) -> Path:
     """It exports THREAD_SYMBOL, and needs the runtime's symbols to be loaded already."""
     signature, text = Signature.of(source), _without_attributes(source)
-    text = _ACCESSOR.sub(r"\g<0> emulated::check_element(\1, \2, sizeof(Word), __is_class(Word));", text)
-    text = _THREADGROUP_ARRAY.sub(r'auto \2 = emulated::threadgroup_array<\1>("\2", \3);', text)
-    text = _THREAD_ARRAY.sub(r'\1\2 \3_items[\4]; auto \3 = emulated::thread_array("\3", \3_items);', text)
+    text = _THREADGROUP_ARRAY.sub(
+        r"""\1* const \2 = (\1*)emulated::threadgroup_memory("'\2'", sizeof(\1[\3]));""", text
+    )
     if signature.struct_bytes:
         text += f'static_assert(sizeof({signature.entry}_args_t) == {signature.struct_bytes}, "a word a scalar");\n'
-    text += f'extern "C" void {THREAD_SYMBOL}(void** buffers) {{ {signature.call}; }}\n'
+    text += f'extern "C" void {THREAD_SYMBOL}() {{ {signature.call}; }}\n'
     # -O1 compiles twice as fast as -O2, but fuses nothing unless asked.
     unfused = "#pragma METAL fp contract(off)" in source
     fusing = ["-ffp-contract=off"] if unfused else ["-ffp-contract=fast", "-fexpensive-optimizations"]
     fast_math = [] if "#pragma METAL fp math_mode(safe)" in source else ["-ffinite-math-only"]
-    return _library(["-std=c++14", "-O1", "-fno-math-errno", *fusing, *fast_math], text)
+    return _library(
+        ["-std=c++14", "-O1", "-fno-math-errno", *fusing, *fast_math, *checking_flags(host_compiler())], text
+    )
 
 
 def check_address_spaces(source: str, clang: str) -> None:
@@ -91,13 +92,13 @@ def _library(flags: list[str], text: str) -> Path:
     compiler = host_compiler()
 
     def build(path: Path) -> None:
-        run_tool([compiler, *_FLAGS, *flags, "-xc++", "-", "-o", str(path)], text)
+        run_tool([compiler, *_FLAGS, "-xc++", "-", *flags, "-o", str(path)], text)
 
     return cached([identity(compiler), native_features(compiler), _headers_digest(), *flags, text], ".so", build)
 
 
 @cache
 def _headers_digest() -> str:
-    scheduler = [_HERE.parent / "runtime" / name for name in ("fibers.h", "traps.h")]
-    paths = [_HERE / "metal_stdlib", _HERE / "runtime.h", *scheduler]
+    shared = ("runtime/fibers.h", "runtime/traps.h", "runtime/regions.h", "include/access_hooks.h")
+    paths = [_HERE / "metal_stdlib", _HERE / "runtime.h", *(_HERE.parent / name for name in shared)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -8,27 +8,25 @@
 namespace ptx {
 
 // As on the hardware, the first kilobyte is the system's, so an offset that lacks the base is no valid address.
-constexpr b32 shared_base = 1024, shared_capacity = 256 << 10, shared_margin = 4096;
+constexpr b32 shared_base = 1024, shared_capacity = 256 << 10;
 constexpr int poison = 0xff;  // NaN in every float type
 constexpr int most_polls = 100000;
 
-alignas(1024) static unsigned char shared_space[shared_base + shared_capacity + shared_margin];
+// The margins keep a stray pointer into shared memory from reaching memory that the thread may use, such as its stack.
+constexpr b32 shared_margin = 16 << 20;
+alignas(1024) static unsigned char padded_shared_space[2 * shared_margin];
+static unsigned char* const shared_space = padded_shared_space + shared_margin;
 static int polls[fibers::most];
 static size_t barrier_waits[fibers::most];  // tcgen05 wants a fence after the latest one
 
 static void reset_memory() {
   if (launch.shared_bytes > shared_capacity)
     fail("%lld bytes of shared memory fit no GPU", (long long)launch.shared_bytes);
-  std::memset(shared_space, poison, shared_base + launch.shared_bytes + shared_margin);
+  std::memset(shared_memory(), poison, launch.shared_bytes);
+  regions.assign(launch.tensors, launch.tensors + launch.tensor_count);
+  regions.push_back({"shared memory", b64(shared_memory()), b64(launch.shared_bytes)});
   std::fill_n(polls, launch.threads, 0);
   std::fill_n(barrier_waits, launch.threads, 0);
-}
-
-// Plain C can reach shared memory too, unchecked. Its near misses show here.
-static void check_shared_margins() {
-  auto untouched = [](const unsigned char* from, int bytes) { return std::count(from, from + bytes, poison) == bytes; };
-  if (!untouched(shared_space, shared_base) || !untouched(shared_memory() + launch.shared_bytes, shared_margin))
-    fail("a plain store went outside the block's %lld bytes of shared memory", (long long)launch.shared_bytes);
 }
 
 unsigned char* shared_memory() { return shared_space + shared_base; }
@@ -44,53 +42,10 @@ static unsigned char* shared(b32 address, b32 bytes, b32 alignment) {
   return shared_space + address;
 }
 
-static bool holds(const Tensor& tensor, b64 address, b64 bytes) {
-  return address - tensor.start <= tensor.bytes && bytes <= tensor.bytes - (address - tensor.start);
-}
-
-static const Tensor& nearest_tensor(b64 address) {
-  if (!launch.tensor_count) fail("a global access is outside every tensor, for none was passed");
-  auto distance = [&](const Tensor& tensor) {
-    return address < tensor.start ? tensor.start - address : address - std::min(address, tensor.start + tensor.bytes);
-  };
-  return *std::min_element(launch.tensors, launch.tensors + launch.tensor_count,
-                           [&](const Tensor& a, const Tensor& b) { return distance(a) < distance(b); });
-}
-
-[[noreturn]] static void fail_outside(const Tensor& tensor, b64 address, b64 bytes) {
-  fail("an access of %llu bytes at byte %lld of '%s' is outside its %llu bytes", (unsigned long long)bytes,
-       (long long)(address - tensor.start), tensor.name, (unsigned long long)tensor.bytes);
-}
-
-static void check_alignment(b64 address, b64 alignment) {
-  if (!(address & (alignment - 1))) return;
-  const Tensor& tensor = nearest_tensor(address);
-  fail("misaligned access: byte %lld of '%s' is no multiple of %d", (long long)(address - tensor.start), tensor.name,
-       int(alignment));
-}
-
-void* global(b64 address, b64 bytes, b64 alignment) {
-  check_alignment(address, alignment);
-  for (int i = 0; i < launch.tensor_count; ++i)
-    if (holds(launch.tensors[i], address, bytes)) return reinterpret_cast<void*>(address);
-  fail_outside(nearest_tensor(address), address, bytes);
-}
-
-// A word of which only the first byte need belong to a tensor.
-void* global_last_word(b64 address) { return global(address, 1, 4); }
-
-// Stricter than `global`: straying from one tensor into another is caught too.
-void check_element(const void* tensor, int64_t index, int bytes) {
-  b64 start = b64(tensor), address = start + b64(index) * bytes;
-  const Tensor* named = nullptr;
-  for (const Tensor* each = launch.tensors; each < launch.tensors + launch.tensor_count; ++each) {
-    if (each->start != start) continue;
-    if (holds(*each, address, bytes)) return;
-    named = each;
-  }
-  if (named) fail_outside(*named, address, bytes);
-  check_alignment(start, 16);
-  global(address, bytes, bytes);
+static void* global(b64 address, b64 bytes, b64 alignment) {
+  check_alignment(reinterpret_cast<void*>(address), alignment);
+  check_among_first(launch.tensor_count, address, bytes);
+  return reinterpret_cast<void*>(address);
 }
 
 static void load(Vector registers, int count, const void* from) {
@@ -126,7 +81,7 @@ void st_global_packet(b64 address, b128 a) { *static_cast<b128*>(global(address,
 
 void ld_global_polling(b128& d, b64 address) {
   if (++polls[fibers::current] > most_polls)
-    fail("deadlock: spinning on '%s', which no earlier block has written", nearest_tensor(address).name);
+    fail("deadlock: spinning on %s, which no earlier block has written", nearest_region(address).name);
   fibers::yield();
   d = *static_cast<b128*>(global(address, 16, 16));
 }

@@ -129,7 +129,7 @@ void mbarrier_test_parity(bool& done, b32 address, b32 parity) {
 
 static Copy issue(b32 to, b64 from, b32 bytes, b32 source_bytes, b32 alignment) {
   Copy copy = {shared(to, bytes, alignment), nullptr, bytes, source_bytes};
-  check_alignment(from, alignment);
+  check_alignment(reinterpret_cast<void*>(from), alignment);
   if (source_bytes) copy.from = global(from, source_bytes, alignment);
   std::memset(copy.to, poison, bytes);
   return copy;

@@ -7,7 +7,7 @@
 namespace ptx {
 
 static void run_thread() {
-  launch.thread(launch.arguments);
+  launch.thread();
   leave_warp();
 }
 
@@ -21,7 +21,6 @@ static void run_grid() {
     reset_tensor_cores();
     reset_tensor_memory();
     fibers::run_block(launch.threads, launch.reverse, run_thread, land_awaited_copies);
-    check_shared_margins();
     check_no_bulk_copy_is_left();
     check_warpgroups_agree();
     check_no_columns_are_left();

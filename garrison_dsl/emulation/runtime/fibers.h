@@ -27,6 +27,7 @@ struct Reason {
 struct Fiber {
   jmp_buf start, paused;  // unlike swapcontext, these switch without a system call
   bool started;
+  uintptr_t stack;
   Reason reason;
 };
 
@@ -43,6 +44,16 @@ inline char failure[2048];
   if (current < 0) std::snprintf(failure, sizeof failure, "%s", message);
   else std::snprintf(failure, sizeof failure, "thread %d: %s", current, message);
   _longjmp(escape, 1);
+}
+
+template <class... Values> [[noreturn]] void fail(const char* format, Values... values) {
+  char message[1024];
+  std::snprintf(message, sizeof message, format, values...);
+  abandon(message);
+}
+
+inline bool is_on_own_stack(const void* place) {
+  return current >= 0 && uintptr_t(place) - all[current].stack < stack_bytes;
 }
 
 inline void wake_lanes(int group, uint32_t lanes) { ready[group] |= lanes; }
@@ -95,6 +106,7 @@ inline void base_frame() {
 inline void prepare_one() {
   void* stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (stack == MAP_FAILED || mprotect(stack, guard_bytes, PROT_NONE)) abandon("no memory is left for a thread's stack");
+  all[prepared].stack = uintptr_t(stack);
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = stack;

@@ -1,16 +1,12 @@
 // What Python passes to the runtime; cuda.py holds the same structures.
 #pragma once
 #include <cstdarg>
+#include <cstring>
 
-#include "fibers.h"
 #include "ptx.h"
+#include "regions.h"
 
 namespace ptx {
-
-struct Tensor {
-  const char* name;
-  b64 start, bytes;
-};
 
 // The content of a CUtensorMap, whose boxes are 128 swizzled bytes wide.
 struct TensorMap {
@@ -19,9 +15,9 @@ struct TensorMap {
 };
 
 struct Launch {
-  void (*thread)(void** arguments);
+  void (*thread)();
   void** arguments;
-  const Tensor* tensors;
+  const Region* tensors;
   int64_t tensor_count, blocks, threads, shared_bytes, reverse;
   double seconds_per_block;
 };
@@ -29,6 +25,7 @@ struct Launch {
 static Launch launch;
 static unsigned block;
 
+void read_argument(void* to, int position, int bytes) { std::memcpy(to, launch.arguments[position], bytes); }
 unsigned thread_index() { return fibers::current; }
 unsigned block_index() { return block; }
 unsigned thread_count() { return launch.threads; }
