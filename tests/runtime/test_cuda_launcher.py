@@ -23,8 +23,9 @@ int cuLibraryLoadData(void**, const char* image, ...) { printf("image %.3s\n", i
 int cuLibraryGetKernel(void**, void*, const char* name) { printf("entry %s\n", name); return 0; }
 int cuDevicePrimaryCtxRetain(void** context, int) { *context = (void*)8; return 0; }
 int cuKernelSetAttribute(int which, int value, void*, int) { printf("attribute %d = %d\n", which, value); return 0; }
-int cuCtxGetCurrent(void** context) { *context = nullptr; return 0; }
-int cuCtxPushCurrent_v2(void*) { puts("push"); return 0; }
+int cuCtxGetDevice(int* device) { return (*device = atoi(getenv("CURRENT_DEVICE"))) < 0 ? 201 : 0; }
+int cuMemsetD8Async(void*, unsigned char, size_t bytes, void*) { printf("clear %zu\n", bytes); return 0; }
+int cuCtxPushCurrent_v2(void* context) { printf("push %p\n", context); return 0; }
 int cuCtxPopCurrent_v2(void**) { puts("pop"); return 0; }
 int cuGetErrorString(int, const char** text) { *text = "too many blocks"; return 0; }
 int cuTensorMapEncodeTiled(void*, int, unsigned, void*, uint64_t* shape, uint64_t* pitch, unsigned* box, ...) {
@@ -47,10 +48,43 @@ for arguments in ([*values, 7], [*values, 101], values):
     except RuntimeError as error:
         print(error, file=sys.stderr)
 """
+CLEAR = """
+#include "garrison/exported.h"
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_launch(void*, const TVMFFIAny* args, int32_t, TVMFFIAny*) {
+  DLTensor tensor = *gq_tensor(args[0]);
+  tensor.device.device_type = kDLCUDA;
+  tensor.data = nullptr;
+  TVMFFIAny on_gpu = {kTVMFFIDLTensorPtr};
+  on_gpu.v_ptr = &tensor;
+  GqCall call("clear", kDLCUDA, &on_gpu);
+  return -(call.wrong_tensor(0, "x", kDLFloat, 64, {4}) || call.clear(call.data(0), 32));
+}
+"""
+# The device of the thread's current context: none, the tensors', as with a green context, or another.
+contexts = pytest.mark.parametrize("current_device", [-1, 0, 1])
 
 
-@pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch would load the stand-in too")
-def test_a_launch(tmp_path):
+@pytest.fixture
+def call(tmp_path, current_device):
+    if torch.version.cuda is not None:
+        pytest.skip("a CUDA build of torch would load the stand-in too")
+    tools.run_tool([tools.host_compiler(), "-shared", "-fPIC", "-xc++", "-", "-o", f"{tmp_path}/libcuda.so.1"], DRIVER)
+
+    def run(library, kinds, **variables):
+        variables |= {"LD_LIBRARY_PATH": str(tmp_path), "CURRENT_DEVICE": str(current_device)}
+        command = [sys.executable, "-c", CALL, str(library), kinds]
+        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
+
+    return run
+
+
+def in_context(current_device, *lines):
+    """Only a thread with no context of the tensors' device is moved to that device's primary context."""
+    return list(lines) if current_device == 0 else ["push 0x8", *lines, "pop"]
+
+
+@contexts
+def test_a_launch(call, current_device):
     try:
         tools.cuda_tool("nvcc")
     except gq.Error:
@@ -59,17 +93,19 @@ def test_a_launch(tmp_path):
     request = Request(gq.loads(linear("mxfp4")).kernel()._ir, target, {"N": 64, "K": 256}, {"M": 5}, frozenset("w"))
     (program,) = lower(request).programs
     source, kinds = build.source_of(program, target), "".join(each.dtype[0] for each in program.parameters)
-    tools.run_tool([tools.host_compiler(), "-shared", "-fPIC", "-xc++", "-", "-o", f"{tmp_path}/libcuda.so.1"], DRIVER)
-    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PLACE_OF_M": str(source.arguments.index("size_M"))}
-    command = [sys.executable, "-c", CALL, str(build.library(program, target)), kinds]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines()[:7] == [
+    done = call(build.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("size_M")))
+    tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {source.shared_bytes}"
+    assert done.stdout.splitlines() == [
         "image ELF",
         "entry gemm_kernel",
-        f"attribute 8 = {source.shared_bytes}",
-        "push",
-        "map 5 x 256, pitch 512, box 5 x 64",
-        f"launch 7 x {program.threads}, M = 5",
-        "pop",
+        *in_context(current_device, attribute, tensor_map, f"launch 7 x {program.threads}, M = 5"),
+        *in_context(current_device, tensor_map, f"launch 101 x {program.threads}, M = 5"),
     ]
     assert "CUDA driver error 1: too many blocks" in done.stderr and "gemm was given the wrong arguments" in done.stderr
+
+
+@contexts
+def test_an_exports_own_copies(call, current_device, tmp_path):
+    command = [tools.host_compiler(), *build.HOST_FLAGS, *build.includes(), "-xc++", "-", "-o", f"{tmp_path}/clear.so"]
+    tools.run_tool(command, CLEAR)
+    assert call(tmp_path / "clear.so", "t").stdout.splitlines() == 3 * in_context(current_device, "clear 32")

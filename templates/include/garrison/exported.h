@@ -117,17 +117,11 @@ class GqCall {
 
   // A driver call whose last parameter is the stream, in the device's context.
   template <class... Arguments> int drive(const char* name, Arguments... arguments) {
-    static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!driver) return gq_fail("the NVIDIA driver (libcuda.so.1) was not found"), 1;
-    void* context;
-    int status = reinterpret_cast<int (*)(void**, int)>(dlsym(driver, "cuDevicePrimaryCtxRetain"))(&context, device_.device_id);
-    if (!status) {
-      reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuCtxPushCurrent_v2"))(context);
-      void* stream = TVMFFIEnvGetStream(kDLCUDA, device_.device_id);
-      status = reinterpret_cast<int (*)(Arguments..., void*)>(dlsym(driver, name))(arguments..., stream);
-      reinterpret_cast<int (*)(void**)>(dlsym(driver, "cuCtxPopCurrent_v2"))(&context);
-      reinterpret_cast<int (*)(int)>(dlsym(driver, "cuDevicePrimaryCtxRelease_v2"))(device_.device_id);
-    }
+    bool switched;
+    if (gq_enter_device(device_.device_id, &switched)) return 1;
+    void* stream = TVMFFIEnvGetStream(kDLCUDA, device_.device_id);
+    int status = gq_find<int (*)(Arguments..., void*)>(name)(arguments..., stream);
+    gq_leave_device(switched);
     return status ? gq_fail((std::string(name) + " failed with CUDA driver error " + std::to_string(status)).c_str()), 1 : 0;
   }
 

@@ -44,19 +44,64 @@ struct GqPointer {
 
 struct alignas(64) GqTensorMap { uint64_t opaque[16]; };
 
-// One kernel on any number of devices. The few driver calls are declared here, so that no CUDA header is needed.
+// The few driver calls are declared where they are used, so that no CUDA header is needed.
+static void* gq_driver() {
+  static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  return driver;
+}
+
+template <class Function> static Function gq_find(const char* name) {
+  return reinterpret_cast<Function>(dlsym(gq_driver(), name));
+}
+
+// Returns 0, or -1 after raising the driver's error.
+static int gq_check(int status) {
+  if (!status) return 0;
+  const char* text = nullptr;
+  gq_find<int (*)(int, const char**)>("cuGetErrorString")(status, &text);
+  char message[256];
+  snprintf(message, sizeof message, "CUDA driver error %d: %s", status, text ? text : "unknown error");
+  return gq_fail(message);
+}
+
+constexpr int kGqDevices = 64;
+
+// Makes a context of the device current until gq_leave_device. Work on the null stream goes to the current context,
+// so one that the caller chose for this device stays: a green context, for one, confines the work to its own SMs.
+static int gq_enter_device(int device, bool* switched) {
+  *switched = false;
+  if (!gq_driver()) return gq_fail("the NVIDIA driver (libcuda.so.1) was not found");
+  if (device < 0 || device >= kGqDevices) return gq_fail("the device's index is too high");
+  static const auto current_device = gq_find<int (*)(int*)>("cuCtxGetDevice");
+  int current;
+  if (!current_device(&current) && current == device) return 0;
+  static void* primary_contexts[kGqDevices];
+  void* context = __atomic_load_n(&primary_contexts[device], __ATOMIC_ACQUIRE);
+  if (!context) {
+    if (gq_check(gq_find<int (*)(void**, int)>("cuDevicePrimaryCtxRetain")(&context, device))) return -1;
+    __atomic_store_n(&primary_contexts[device], context, __ATOMIC_RELEASE);
+  }
+  if (gq_check(gq_find<int (*)(void*)>("cuCtxPushCurrent_v2")(context))) return -1;
+  *switched = true;
+  return 0;
+}
+
+static void gq_leave_device(bool switched) {
+  void* context;
+  if (switched) gq_find<int (*)(void**)>("cuCtxPopCurrent_v2")(&context);
+}
+
+// One kernel, in any context of any device.
 class GqKernel {
  public:
   GqKernel(const void* image, const char* entry) {
     void* library = nullptr;
-    driver_ = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!driver_) return;
-    launch_ = find<Launch>("cuLaunchKernel");
-    encode_ = find<Encode>("cuTensorMapEncodeTiled");
-    current_context_ = find<int (*)(void**)>("cuCtxGetCurrent");
+    if (!gq_driver()) return;
+    launch_ = gq_find<Launch>("cuLaunchKernel");
+    encode_ = gq_find<Encode>("cuTensorMapEncodeTiled");
     using Load = int (*)(void**, const void*, void*, void*, unsigned, void*, void*, unsigned);
-    status_ = find<Load>("cuLibraryLoadData")(&library, image, nullptr, nullptr, 0, nullptr, nullptr, 0);
-    if (!status_) status_ = find<int (*)(void**, void*, const char*)>("cuLibraryGetKernel")(&kernel_, library, entry);
+    status_ = gq_find<Load>("cuLibraryLoadData")(&library, image, nullptr, nullptr, 0, nullptr, nullptr, 0);
+    if (!status_) status_ = gq_find<int (*)(void**, void*, const char*)>("cuLibraryGetKernel")(&kernel_, library, entry);
   }
 
   // A matrix that is read in boxes of 128 bytes by `box_rows`, swizzled, with zeros outside it.
@@ -65,59 +110,37 @@ class GqKernel {
     const uint64_t shape[] = {columns, rows};
     const unsigned box[] = {128 / element_bytes, box_rows}, steps[] = {1, 1};
     const int unsigned_type = element_bytes - 1, no_interleave = 0, swizzle128 = 3, promote128 = 2, zero_fill = 0;
-    return check(encode_(map, unsigned_type, 2, data, shape, &row_bytes, box, steps, no_interleave, swizzle128, promote128,
-                         zero_fill));
+    return gq_check(encode_(map, unsigned_type, 2, data, shape, &row_bytes, box, steps, no_interleave, swizzle128,
+                            promote128, zero_fill));
   }
 
-  // Makes the device current until `leave`, and lets the kernel use its shared memory there.
+  // Lets the kernel use its shared memory on the device, and makes the device current until `leave`.
   int enter(int device, int shared_bytes, bool* switched) {
-    if (!driver_) return gq_fail("the NVIDIA driver (libcuda.so.1) was not found");
-    if (check(status_)) return -1;
-    if (device < 0 || device >= kDevices) return gq_fail("the device's index is too high");
-    void* context = __atomic_load_n(&contexts_[device], __ATOMIC_ACQUIRE);
-    if (!context) {
-      const int max_dynamic_shared = 8;
-      using Set = int (*)(int, int, void*, int);
-      if (check(find<int (*)(void**, int)>("cuDevicePrimaryCtxRetain")(&context, device))) return -1;
-      if (check(find<Set>("cuKernelSetAttribute")(max_dynamic_shared, shared_bytes, kernel_, device))) return -1;
-      __atomic_store_n(&contexts_[device], context, __ATOMIC_RELEASE);
-    }
-    void* current = nullptr;
-    current_context_(&current);
-    *switched = current != context;
-    return *switched ? check(find<int (*)(void*)>("cuCtxPushCurrent_v2")(context)) : 0;
+    if (gq_check(status_) || gq_enter_device(device, switched)) return -1;
+    if (__atomic_load_n(&has_shared_memory_[device], __ATOMIC_ACQUIRE)) return 0;
+    const int max_dynamic_shared = 8;
+    using Set = int (*)(int, int, void*, int);
+    if (gq_check(gq_find<Set>("cuKernelSetAttribute")(max_dynamic_shared, shared_bytes, kernel_, device)))
+      return leave(*switched), -1;
+    __atomic_store_n(&has_shared_memory_[device], true, __ATOMIC_RELEASE);
+    return 0;
   }
 
-  void leave(bool switched) {
-    void* context;
-    if (switched) find<int (*)(void**)>("cuCtxPopCurrent_v2")(&context);
-  }
+  void leave(bool switched) { gq_leave_device(switched); }
 
   int launch(int device, unsigned blocks, unsigned threads, unsigned shared_bytes, void** parameters) {
     void* stream = TVMFFIEnvGetStream(kDLCUDA, device);
-    return check(launch_(kernel_, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr));
+    return gq_check(launch_(kernel_, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr));
   }
 
  private:
   using Launch = int (*)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
   using Encode = int (*)(void*, int, unsigned, void*, const uint64_t*, const uint64_t*, const unsigned*, const unsigned*, int,
                          int, int, int);
-  static constexpr int kDevices = 64;
 
-  template <class Function> Function find(const char* name) { return reinterpret_cast<Function>(dlsym(driver_, name)); }
-
-  int check(int status) {
-    if (!status) return 0;
-    const char* text = "unknown error";
-    find<int (*)(int, const char**)>("cuGetErrorString")(status, &text);
-    char message[256];
-    snprintf(message, sizeof message, "CUDA driver error %d: %s", status, text);
-    return gq_fail(message);
-  }
-
-  void *driver_ = nullptr, *kernel_ = nullptr, *contexts_[kDevices] = {};
+  void* kernel_ = nullptr;
+  bool has_shared_memory_[kGqDevices] = {};
   int status_ = 0;
-  int (*current_context_)(void**) = nullptr;
   Launch launch_ = nullptr;
   Encode encode_ = nullptr;
 };
