@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from garrison_dsl.errors import Error
-
 if TYPE_CHECKING:
+    from garrison_dsl.errors import Error
     from garrison_dsl.runtime.formats import Format
     from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
     from garrison_dsl.runtime.preparation import PreparedTensor
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["Error", "Format", "Kernel", "PreparedKernel", "PreparedTensor", "QuantizedTensor", "Spec", "load", "loads"]
 
 _HOMES = {
+    "Error": "errors",
     "Format": "runtime.formats",
     "Kernel": "runtime.kernel",
     "PreparedKernel": "runtime.kernel",

@@ -30,12 +30,17 @@ class Spec:
         """A format in the file's scope, such as "gptq(4, group = 64)", or in the library, such as "std.mx.mxfp4"."""
         from garrison_dsl.runtime.formats import Format
 
+        _expect_text("a format", text, 'write it as in a spec, such as "std.mx.mxfp4"')
         return Format(self._module.format(text))
 
     def kernel(self, name: str | None = None, *, emulate: str | None = None) -> Kernel:
         """The name is optional where there is one kernel. `emulate` runs a GPU target's source on the CPU."""
         from garrison_dsl.runtime.kernel import Kernel
 
+        if name is not None:
+            _expect_text("a kernel's name", name, f"name one of: {', '.join(self.kernels)}")
+        if emulate:
+            _expect_text("emulate", emulate, 'name a target, such as "sm90"')
         ir = choose_kernel(self._module, name)
         if (ir.name, emulate) not in self._kernels:
             self._kernels[ir.name, emulate] = Kernel(ir, target_named(emulate) if emulate else None)
@@ -53,8 +58,18 @@ def choose_kernel(module: Module, name: str | None) -> kernels.Kernel:
 
 
 def load(path: str | os.PathLike[str]) -> Spec:
-    return Spec(load_module(path))
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise error(
+            f"load takes a path, not {type(path).__name__}", "give the path of a .gq file, or its text to loads"
+        )
+    return Spec(load_module(os.fsdecode(path)))
 
 
 def loads(text: str) -> Spec:
+    _expect_text("a spec's text", text, "decode it first, or give its file's path to load")
     return Spec(loads_module(text))
+
+
+def _expect_text(what: str, value: object, fix: str) -> None:
+    if not isinstance(value, str):
+        raise error(f"{what} must be a str, not {type(value).__name__}", fix)

@@ -38,8 +38,7 @@ class _Parser(argparse.ArgumentParser):
         raise error(message, f"see {self.prog} --help")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """The exit code: 0, or 1 after any failure."""
+def run_command(argv: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
     try:
@@ -49,8 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except Error as problem:
         report = str(problem)
-    except KeyboardInterrupt:
-        report = "error: interrupted"
     except BrokenPipeError:
         _drop_output()  # the reader has all that it wants, as with `| head`
         return 1

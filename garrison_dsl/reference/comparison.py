@@ -20,7 +20,7 @@ from garrison_dsl.reference.output import output_intervals
 from garrison_dsl.reference.reads import Call, empty_interval, store
 from garrison_dsl.reference.stored import stored_interval
 from garrison_dsl.tensors.arguments import Bound, shape_at
-from garrison_dsl.tensors.binding import describe, holds_words
+from garrison_dsl.tensors.binding import describe, holds_words, is_dense
 from garrison_dsl.tensors.bits import stored_shape
 from garrison_dsl.tensors.chunks import Chunk, chunks
 from garrison_dsl.tensors.codes import spacing
@@ -124,7 +124,7 @@ def _check_output(kernel: Kernel, bound: Bound, output: object) -> None:
         field = format.paths[""].field
         words = stored_shape(Slots(format, shape, bound.device).storage, field)
         wanted = f"{field.word}{list(words)}"
-        fits = isinstance(output, Tensor) and holds_words(output, field.word) and tuple(output.shape) == words
+        fits = is_dense(output) and holds_words(output, field.word) and tuple(output.shape) == words
     if not fits:
         found = repr(output) if isinstance(output, QuantizedTensor) else describe(output)
         message = f"the output of '{kernel.name}' must be {wanted}, but it is {found}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Rational
 from typing import Any
 
 import torch
@@ -189,13 +189,13 @@ def _numbers(bound: Bound) -> frozenset[str]:
 
 def _kind(value: Any) -> Any:
     """All that the checks and the choice of a kernel depend on."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not value.is_nested:
         return value.shape, value.dtype, value.device
     if isinstance(value, QuantizedTensor):
         return value.shape, value.format._ir, value.device
-    if isinstance(value, Integral):  # only its range is checked
+    if isinstance(value, Integral) and int(value).bit_length() <= 64:  # only its range is checked
         return int, value < 0, max(int(value), ~int(value)).bit_length()
-    return type(value)
+    return value if isinstance(value, Rational) else type(value)  # it may be too large for a float
 
 
 def _stand_in(value: Any) -> Any:

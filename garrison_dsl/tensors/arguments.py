@@ -12,7 +12,7 @@ from garrison_dsl.errors import Diagnostic, Error, error
 from garrison_dsl.ir.expr import Expr
 from garrison_dsl.ir.kernels import Kernel, Tensor, linear_size
 from garrison_dsl.ir.text import brackets, show, show_tensor
-from garrison_dsl.ir.types import IntType, default_word
+from garrison_dsl.ir.types import ElementType, IntType, default_word
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.tensors.binding import bind_fields, common_device, describe, holds_words, is_dense
 from garrison_dsl.tensors.codes import torch_dtype
@@ -130,12 +130,7 @@ def _checked(argument: Tensor, value: object) -> Value:
         if "" not in value.fields:  # a prepared argument's stand-in has no fields to check
             bind_fields(argument.format, value.fields, value.shape, argument.name)  # they may have been replaced
     elif not argument.shape and isinstance(value, Real):
-        if not isinstance(element, IntType):
-            return float(value)
-        if isinstance(value, Integral) and element.lowest <= int(value) <= element.largest:
-            return int(value)
-        fix = f"give an integer from {element.lowest} to {element.largest}"
-        raise error(f"'{argument.name}' must be {element}, but it is {value}", fix, argument.span)
+        return _number(argument, element, value)
     else:
         word = default_word(element)
         if not is_dense(value) or not holds_words(value, word):
@@ -145,6 +140,20 @@ def _checked(argument: Tensor, value: object) -> Value:
     if len(value.shape) != len(argument.shape):
         raise mismatch(f"give a tensor of rank {len(argument.shape)}")
     return value
+
+
+def _number(argument: Tensor, element: ElementType, value: Real) -> int | float:
+    try:
+        real = float(value)
+    except OverflowError:
+        message = f"'{argument.name}' must be {element}, but it is too large for any float"
+        raise error(message, f"give a number from {element.lowest} to {element.largest}", argument.span) from None
+    if not isinstance(element, IntType):
+        return real
+    if isinstance(value, Integral) and element.lowest <= int(value) <= element.largest:
+        return int(value)
+    fix = f"give an integer from {element.lowest} to {element.largest}"
+    raise error(f"'{argument.name}' must be {element}, but it is {value}", fix, argument.span)
 
 
 def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping[str, int]) -> dict[str, int]:

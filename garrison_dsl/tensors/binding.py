@@ -27,6 +27,8 @@ def checked_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise error(f"the shape {shape!r} is not a sequence of integers", f"give the sizes {wanted}") from None
+    if any(size.bit_length() > 64 for size in sizes):  # Python may refuse even to print it
+        raise error("the shape has a size that does not fit int64", f"give the sizes {wanted}")
     check_format_at(format, sizes)
     return sizes
 

@@ -58,6 +58,25 @@ def test_ctrl_c_leaves_no_traceback(tmp_path):
     assert (process.returncode, errors) == (1, "error: interrupted\n")
 
 
+@pytest.mark.parametrize("module", ["garrison_dsl.errors", "lark", "torch"])
+@pytest.mark.parametrize("raised", ["KeyboardInterrupt()", "ImportError('the library could not start')"])
+def test_ctrl_c_while_the_command_loads(module, raised):
+    script = f"""
+import runpy, signal, sys
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise {raised} from None
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+runpy.run_module("garrison_dsl", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", script, "run", LINEAR], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: interrupted\n")
+
+
 @pytest.mark.parametrize("command", ["check", "run", "lower", "explain", "bench", "formats"])
 def test_help(command):
     done = subprocess.run([*COMMAND, command, "--help"], cwd=ROOT, capture_output=True, text=True)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 import torch
@@ -47,13 +48,61 @@ def test_a_tensor_without_memory_is_refused_although_its_shape_was_seen_before(w
     assert "no memory" in message_of(torch.vmap(prepared), X[None])
 
 
-def test_sparse_and_nested_tensors_are_named(w):
-    nested = torch.nested.nested_tensor([X[0], X[1]], layout=torch.jagged)
-    for call in (kernel_on("cpu", linear("mxfp4")).prepare(w=w), gq.nn.QuantLinear(w), w.format.quantize):
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_sparse_and_nested_tensors_are_named(w, layout):
+    nested, kernel = torch.nested.nested_tensor([X[0], X[1]], layout=layout), kernel_on("cpu", linear("mxfp4"))
+    prepared = kernel.prepare(w=w)
+    calls = [prepared, prepared.explain, gq.nn.QuantLinear(w), w.format.quantize]
+    calls += [lambda x: kernel(x, w), lambda x: kernel.prepare(x=x), lambda x: kernel.reference(x, w)]
+    calls += [
+        lambda y: kernel.check(y, X, w),
+        lambda q: gq.nn.QuantLinear(w).load_state_dict({"weight.q": q, "weight.s": w.fields["s"]}),
+    ]
+    for call in calls:
         assert "torch.sparse_coo" in message_of(call, X.to_sparse())
         assert "a nested tensor" in message_of(call, nested)
     assert "torch.sparse_coo" in message_of(w.format.bind, {**w.fields, "q": w.fields["q"].to_sparse()}, w.shape)
     assert "meta device" in message_of(w.format.quantize, X.to("meta"))
+
+
+@pytest.mark.parametrize("element", ["float32", "int32"])
+def test_a_number_too_large_for_any_float(element):
+    kernel = kernel_on(
+        "cpu", f"kernel f(x: bfloat16[M, K], a: {element}) -> y: float32[M, K] {{ y[m, k] = a * x[m, k] }}"
+    )
+    if element == "float32":
+        kernel(X, 2**1023), kernel(X, Fraction(1, 2))  # a call that is remembered must not vouch for the next
+    for number in (10**400, -(10**5000), 2**1024 - 1, Fraction(10**400, 3)):
+        for call in (kernel, kernel.reference, lambda x, a: kernel.prepare(a=a)):
+            assert message_of(call, X, number) == f"'a' must be {element}, but it is too large for any float"
+
+
+@pytest.mark.parametrize("size", [10**400, 10**5000, -(10**5000)], ids=["long", "unprintable", "negative"])
+def test_a_size_too_large_for_any_tensor(w, size):
+    assert len(message_of(w.format.bind, w.fields, (size, 128))) < 200
+
+
+def test_what_is_not_text():
+    spec = gq.loads(linear("mxfp4"))
+    assert message_of(gq.loads, b"use std.mx") == "a spec's text must be a str, not bytes"
+    assert "not PosixPath" in message_of(gq.loads, LINEAR)
+    assert "takes a path, not NoneType" in message_of(gq.load, None)
+    assert "must be a str, not bytes" in message_of(spec.format, b"mxfp4")
+    assert "must be a str, not list" in message_of(spec.kernel, ["linear"])
+    assert "must be a str, not int" in message_of(spec.kernel, emulate=90)
+    assert gq.load(bytes(LINEAR)).kernels == ("linear",)
+
+
+@pytest.mark.parametrize("place", [0, 100_000, 200_000])
+@pytest.mark.parametrize("fault", ["?", "z" * 50_000, "9" * 50_000], ids=["mark", "name", "number"])
+def test_an_error_on_a_long_line_quotes_only_its_surroundings(place, fault):
+    text = f"format f[k] {{ q: int4[k]; decode{' ' * place} {fault}{' ' * (200_000 - place)} }}"
+    with pytest.raises(gq.Error) as caught:
+        gq.loads(text)
+    head, line, carets = str(caught.value).split("\n")
+    assert len(str(caught.value)) < 1000 and head.startswith(f"<string>:1:{34 + place}:")
+    assert line[carets.index("^") - 1 :].startswith(f" {fault[:40]}")
 
 
 def test_fields_that_were_replaced_are_checked(w):
