@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from garrison_dsl.errors import error
+from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import target_named
 from garrison_dsl.ir import kernels
-from garrison_dsl.language import Module, load_module, loads_module
+from garrison_dsl.language import Module, loads_module
+from garrison_dsl.language.bundles import bundle, load_bundle
+from garrison_dsl.language.library_files import library_modules
+from garrison_dsl.language.module import library_module
+from garrison_dsl.language.source import read_source
 
 if TYPE_CHECKING:
     from garrison_dsl.runtime.formats import Format
     from garrison_dsl.runtime.kernel import Kernel
 
+# People know these formats by the names of their tables.
+_TABLE_FORMATS = {
+    f"{module}{name}": f"std.bnb.bnb4({name})" for name in ("nf4", "bnb_fp4") for module in ("", "std.bnb.")
+}
+
 
 class Spec:
     """The formats and kernels of one file. Made by `load` or `loads`."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, module: Module, files: tuple[str, ...] = ()) -> None:
+        self._module, self._files = module, files
         self._kernels: dict[tuple[str, str | None], Kernel] = {}
 
     @property
@@ -27,11 +38,17 @@ class Spec:
         return tuple(self._module.kernels)
 
     def format(self, text: str) -> Format:
-        """A format in the file's scope, such as "gptq(4, group = 64)", or in the library, such as "std.mx.mxfp4"."""
+        """A format in the file's scope, or else in the library: "gptq(4, group = 64)", "std.mx.mxfp4"."""
         from garrison_dsl.runtime.formats import Format
 
         _expect_text("a format", text, 'write it as in a spec, such as "std.mx.mxfp4"')
-        return Format(self._module.format(text))
+        try:
+            format = self._module.format(text)
+        except Error:
+            scope = self._module.scope
+            imports = (*scope.imports, *(library_module(name).exports for name in library_modules()))
+            format = replace(self._module, scope=replace(scope, imports=imports)).format(_TABLE_FORMATS.get(text, text))
+        return Format(format, self._files)
 
     def kernel(self, name: str | None = None, *, emulate: str | None = None) -> Kernel:
         """The name is optional where there is one kernel. `emulate` runs a GPU target's source on the CPU."""
@@ -62,14 +79,23 @@ def load(path: str | os.PathLike[str]) -> Spec:
         raise error(
             f"load takes a path, not {type(path).__name__}", "give the path of a .gq file, or its text to loads"
         )
-    return Spec(load_module(os.fsdecode(path)))
+    return _spec(read_source(os.fsdecode(path)), os.fsdecode(path))
 
 
 def loads(text: str) -> Spec:
     _expect_text("a spec's text", text, "decode it first, or give its file's path to load")
-    return Spec(loads_module(text))
+    return _spec(text, "<string>")
 
 
 def _expect_text(what: str, value: object, fix: str) -> None:
     if not isinstance(value, str):
         raise error(f"{what} must be a str, not {type(value).__name__}", fix)
+
+
+def from_files(files: Sequence[str]) -> Spec:
+    """The spec whose texts a format carries."""
+    return Spec(load_bundle(files), tuple(files))
+
+
+def _spec(text: str, file: str) -> Spec:
+    return Spec(loads_module(text, file), bundle(text, file))

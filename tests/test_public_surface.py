@@ -31,7 +31,7 @@ def instances():
 
 
 def members(instance):
-    inherited = {*dir(Exception()), *dir(torch.nn.Module()), "src_data_rank"} - {"forward", "to"}
+    inherited = {*dir(Exception()), *dir(torch.nn.Module()), "src_data_rank", "reset_parameters"} - {"forward", "to"}
     inherited |= {"to"} if isinstance(instance, torch.nn.Module) else set()
     for name in dir(instance):
         if not name.startswith("_") and name not in inherited:

@@ -12,6 +12,7 @@ from garrison_dsl.checkpoints.layers import naming
 from garrison_dsl.errors import error
 from garrison_dsl.nn import QuantLinear
 from garrison_dsl.nn.conversion import unfuse_encoders
+from garrison_dsl.nn.parameter import QuantizedParameter
 from garrison_dsl.tensors import QuantizedTensor
 
 _LIBRARIES = ("torchao", "bitsandbytes")
@@ -64,7 +65,12 @@ def _linear(layer: torch.nn.Module) -> QuantLinear:
     else:
         tensor = _tensor(weight)
     bias = layer.bias
-    return QuantLinear(tensor, bias if isinstance(bias, Tensor) else None).train(layer.training)
+    converted = QuantLinear(tensor, bias if isinstance(bias, Tensor) else None).train(layer.training)
+    # A bitsandbytes weight has the dtype of its bytes, and its state has that of its values.
+    dtype = getattr(getattr(weight, "quant_state", None), "dtype", weight.dtype)
+    if dtype.is_floating_point:
+        converted.weight = QuantizedParameter.of(converted._weight, dtype)
+    return converted
 
 
 def _tensor(value: Tensor) -> QuantizedTensor:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.nn.base import check_finite, format_from, quantized_layers
+from garrison_dsl.nn.base import quantized_layers
+from garrison_dsl.nn.formats import format_from
 from garrison_dsl.nn.layers import QuantLinear
+from garrison_dsl.nn.weight import Weight, check_finite
 from garrison_dsl.tensors import Format
 from garrison_dsl.tensors.binding import checked_shape, describe
 
@@ -43,8 +46,8 @@ def quantize_(
 def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
     """Keep the weights of every quantized layer in host memory, and copy each to its device for the time of a call."""
     for layer in quantized_layers(model):
-        layer._streamed = enabled
-        layer._hold(layer.weight, layer._weight.device)
+        weight = layer._weight
+        layer._hold(Weight(weight.stored, weight.device, replace(weight.usage, streamed=enabled)))
 
 
 def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> list[list[str]]:

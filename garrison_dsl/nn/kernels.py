@@ -24,11 +24,13 @@ class Variant:
     activations: Format | None = None
     routed: bool = False
     transposed: bool = False  # the input gradient
+    static_scale: bool = False  # of the activations
+    lookup: bool = False  # of an embedding's rows, in place of a product
 
 
 @lru_cache(maxsize=256)
 def kernel_for(weight: Format, variant: Variant) -> Kernel:
-    """Its arguments are x, ids if it is routed, b if it has a bias, and w."""
+    """Its arguments are x, ids if it is routed, b if it has a bias, a for a static scale, and w."""
     [kernel] = loads_module(_text(weight, variant), "<layer>").kernels.values()
     *others, w = kernel.arguments
     arguments = (*others, replace(w, format=weight))
@@ -40,10 +42,13 @@ def kernel_for(weight: Format, variant: Variant) -> Kernel:
 def _text(weight: Format, variant: Variant) -> str:
     """A format has no source text to paste in, so element types hold the formats' places."""
     dtype = _name(variant.dtype)
+    if variant.lookup:
+        rows = f"kernel lookup(ids: int32[M], w: {_placeholder(weight)}[N, K]) -> y: {dtype}[M, K]"
+        return f"{rows} {{ y[m, k] = w[ids[m], k] }}"
     summed, column = "nk" if variant.transposed else "kn"
     experts, expert, slots, slot = ("E, ", "ids[m, j], ", "J, ", "j, ") if variant.routed else ("",) * 4
     arguments = [f"x: {dtype}[M, {summed.upper()}]"]
-    let, rows, bias = "", "x", ""
+    let, rows, scale, bias = "", "x", "", ""
     if variant.routed:
         arguments.append("ids: int32[M, J]")
     if variant.bias:
@@ -51,12 +56,15 @@ def _text(weight: Format, variant: Variant) -> str:
         bias = f" + b[{expert}n]"
     if variant.activations:
         let, rows = f"let xq: {_placeholder(variant.activations)}[m, k] = x[m, k]", "xq"
+    if variant.static_scale:
+        arguments.append("a: float32")
+        let, scale = f"{let} / a", " * a"
     name = ("routed" if variant.routed else "linear") + ("_input_grad" if variant.transposed else "")
     return f"""
 kernel {name}({", ".join(arguments)}, w: {_placeholder(weight)}[{experts}N, K])
     -> y: {dtype}[M, {slots}{column.upper()}] {{
   {let}
-  y[m, {slot}{column}] = sum[{summed}]({rows}[m, {summed}] * w[{expert}n, k]){bias}
+  y[m, {slot}{column}] = sum[{summed}]({rows}[m, {summed}] * w[{expert}n, k]){scale}{bias}
 }}"""
 
 

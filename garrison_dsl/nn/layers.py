@@ -6,18 +6,26 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
-from garrison_dsl.nn.base import QuantizedLayer, blank, check_finite, format_from
+from garrison_dsl.nn.base import QuantizedLayer
+from garrison_dsl.nn.formats import format_from
+from garrison_dsl.nn.parameter import QuantizedParameter
+from garrison_dsl.nn.weight import check_finite, encoded
 from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import describe
 
 
-class QuantLinear(QuantizedLayer):
+class QuantLinear(QuantizedLayer, torch.nn.Linear):  # pyrefly: ignore[inconsistent-inheritance]
     """`x @ w.T + bias` for a frozen `w[N, K]`. `activations` is a format to which each call quantizes `x`."""
 
     def __init__(
-        self, w: QuantizedTensor, bias: Tensor | None = None, *, activations: Format | str | None = None
+        self,
+        w: QuantizedTensor,
+        bias: Tensor | None = None,
+        *,
+        activations: Format | str | None = None,
+        input_scale: float | None = None,
     ) -> None:
-        super().__init__(w, bias, activations, "NK")
+        super().__init__(w, bias, activations, input_scale, "NK")
 
     @staticmethod
     def from_float(
@@ -31,11 +39,11 @@ class QuantLinear(QuantizedLayer):
         bias = linear.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        format, weight = format_from(format), linear.weight.detach()
-        w = blank(format, weight.shape, weight.device) if weight.is_meta else format.quantize(weight)
-        return QuantLinear(w, bias, activations=activations).train(linear.training)
+        layer = QuantLinear(encoded(format_from(format), linear.weight), bias, activations=activations)
+        layer.weight = QuantizedParameter.of(layer._weight, linear.weight.dtype)
+        return layer.train(linear.training)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # pyrefly: ignore[bad-override-param-name]
         x = self._checked_input(x)
         if x.dim() == 2:
             return self._product(x, None)
@@ -47,9 +55,14 @@ class QuantExperts(QuantizedLayer):
     """One projection of a mixture of experts: frozen `w[E, N, K]` and `bias[E, N]`, in one launch."""
 
     def __init__(
-        self, w: QuantizedTensor, bias: Tensor | None = None, *, activations: Format | str | None = None
+        self,
+        w: QuantizedTensor,
+        bias: Tensor | None = None,
+        *,
+        activations: Format | str | None = None,
+        input_scale: float | None = None,
     ) -> None:
-        super().__init__(w, bias, activations, "ENK")
+        super().__init__(w, bias, activations, input_scale, "ENK")
         self.num_experts = w.shape[0]
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:

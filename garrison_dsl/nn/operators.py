@@ -23,12 +23,22 @@ _ATTRIBUTE = "garrison_weight"
 
 def handle_for(weight: Weight) -> Tensor:
     with torch.inference_mode(False):  # or it could never be saved for a backward pass
-        handle = torch.zeros(1, dtype=torch.uint8, device=weight.device)
-    setattr(handle.untyped_storage(), _ATTRIBUTE, weight)
+        handle = torch.empty(1, dtype=torch.uint8, device=weight.device)
+    repoint(handle, weight)
     return handle
 
 
-def _weight_of(handle: Tensor) -> Weight:
+def repoint(handle: Tensor, weight: Weight) -> None:
+    """A write to a weight: its layers, its aliases and compiled graphs all see the new one."""
+    setattr(handle.untyped_storage(), _ATTRIBUTE, weight)
+
+
+def weight_if_real(handle: Tensor) -> Weight | None:
+    """None for the handles that tracing makes."""
+    return weight_of(handle) if type(handle) is Tensor else None
+
+
+def weight_of(handle: Tensor) -> Weight:
     weight = getattr(handle.untyped_storage(), _ATTRIBUTE, None)
     if weight is None:
         fix = "run the graph in the process that traced it, with no hook that copies or offloads saved tensors"
@@ -37,15 +47,35 @@ def _weight_of(handle: Tensor) -> Weight:
 
 
 def _product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:
-    return _weight_of(handle).product(x, ids, bias)
+    return weight_of(handle).product(x, ids, bias)
 
 
 def _input_gradient(dy: Tensor, handle: Tensor, ids: Tensor | None, columns: int) -> Tensor:
-    return _weight_of(handle).input_gradient(dy, ids)
+    return weight_of(handle).input_gradient(dy, ids)
 
 
 product = torch.library.custom_op("garrison::product", _product, mutates_args=())
 input_gradient = torch.library.custom_op("garrison::input_gradient", _input_gradient, mutates_args=())
+
+
+@torch.library.custom_op("garrison::lookup", mutates_args=())
+def lookup(ids: Tensor, handle: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return weight_of(handle).lookup(ids, dtype)
+
+
+@torch.library.custom_op("garrison::dequantized", mutates_args=())
+def dequantized(handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return weight_of(handle).dequantize_and_warn().to(dtype)
+
+
+@lookup.register_fake
+def _fake_lookup(ids: Tensor, handle: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return ids.new_empty((ids.shape[0], columns), dtype=dtype)
+
+
+@dequantized.register_fake
+def _fake_dequantized(handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return handle.new_empty(shape, dtype=dtype)
 
 
 @product.register_fake

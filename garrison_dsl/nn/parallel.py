@@ -48,7 +48,8 @@ def _keep_own_piece(module: torch.nn.Module, mesh: DeviceMesh, dim: int) -> Quan
     if not isinstance(module, QuantLinear):
         fix = "quantize the model first, or use the style of the same name in torch.distributed.tensor.parallel"
         raise error(f"this style splits a QuantLinear, not {describe(module)}", fix)
-    module._hold(split(module.weight, mesh.size(), dim)[mesh.get_local_rank()], module._weight.device)
+    weight = module._weight
+    module._hold(weight.with_stored(split(weight.stored, mesh.size(), dim)[mesh.get_local_rank()]))
     return module
 
 

@@ -30,6 +30,7 @@ def split(w: QuantizedTensor, parts: int, dim: int) -> tuple[QuantizedTensor, ..
         raise error(f"a tensor of shape {list(w.shape)} has no dim {dim!r}", "use -2 for N or -1 for K")
     if not isinstance(parts, int) or parts < 1:
         raise error(f"cannot split a tensor into {parts!r} parts", "give a whole number of 1 or more")
+    w = QuantizedTensor(w.format, w.fields, tuple(w.shape))
     whole = Slots.unpacked(w.format._ir, w.shape, w.fields, working_device(w.device))
     axis, length = dim % len(w.shape), w.shape[dim]
     try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.program import Program
 from garrison_dsl.nn.base import QuantizedLayer, quantized_layers
 from garrison_dsl.nn.kernels import FLOATS, kernel_for
+from garrison_dsl.nn.parameter import QuantizedParameter
 from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import PreparedKernel
@@ -36,7 +38,7 @@ def warmup(
 ) -> None:
     """Make every quantized layer ready for inputs of `dtype` with each of these numbers of rows.
 
-    `dtype` defaults to that of autocast if it is on, else that of the model's first parameter, else bfloat16.
+    `dtype` defaults to that of autocast if it is on, else that of the model's first float parameter, else bfloat16.
     """
     counts = list(rows) if isinstance(rows, Iterable) else [rows]
     if not counts or not all(isinstance(count, int) and count >= 0 for count in counts):
@@ -57,7 +59,7 @@ def warmup(
         for call in tqdm(calls, "packing", leave=False, disable=None)
         for program in call.programs()
     )
-    warmup_kernels(calls)
+    warmup_kernels([*calls, *_lookups(model, counts)])
 
 
 def warmup_kernels(callbacks: Iterable[Callable[[], object]]) -> None:
@@ -97,7 +99,7 @@ class _Call:
         w, variant = self.layer.weight, self.layer._weight.variant(*self._key())
         kernel = kernel_for(w.format._ir, variant)
         sizes: dict[str, int] = dict(zip("KNE", reversed(w.shape)))
-        if not sizes.keys() >= set(kernel.static_sizes):
+        if not sizes.keys() >= set(kernel.static_sizes) or variant.static_scale:
             return ()
         expected = {name: 1 for name in kernel.sizes if name not in sizes}
         request = Request(kernel, self.target, sizes, expected, frozenset({"w"}))
@@ -125,6 +127,13 @@ class _Call:
         return tuple(each for each in (x, ids, self._bias()) if each is not None)
 
 
+def _lookups(model: torch.nn.Module, counts: list[int]) -> Iterator[Callable[[], object]]:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding) and isinstance(w := module.weight, QuantizedParameter):
+            for count in counts:
+                yield partial(torch.nn.functional.embedding, torch.zeros(count, dtype=torch.int64, device=w.device), w)
+
+
 def _batches(layer: QuantizedLayer, counts: list[int], experts_per_token: int | None) -> list[tuple[int, int | None]]:
     """Rows and slots. Experts are given a row for each token, or one for each slot."""
     if len(layer.weight.shape) == 2:
@@ -138,7 +147,8 @@ def _usual_dtype(model: torch.nn.Module, layer: QuantizedLayer) -> torch.dtype:
     device = machine_for(layer._weight.device).device
     if torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
-    return next((each.dtype for each in model.parameters() if each.dtype in FLOATS), torch.bfloat16)
+    floats = (each for each in model.parameters() if not isinstance(each, QuantizedParameter))
+    return next((each.dtype for each in floats if each.dtype in FLOATS), torch.bfloat16)
 
 
 def _build(programs: Iterable[tuple[Target, Program]]) -> None:

@@ -3,33 +3,98 @@
 from __future__ import annotations
 
 import threading
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.ir.formats import Format
+from garrison_dsl.ir.expr import constant
+from garrison_dsl.ir.storage import Storage
 from garrison_dsl.nn.kernels import Variant, kernel_for
 from garrison_dsl.nn.streaming import StreamedKernel
 from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
-from garrison_dsl.tensors import QuantizedTensor
+from garrison_dsl.tensors import Format, QuantizedTensor
+from garrison_dsl.tensors.binding import checked_shape, is_dense
+from garrison_dsl.tensors.codes import code_dtype, torch_dtype
 
 _PREPARING = threading.RLock()
 
 
-class Weight:
-    """Its values and device never change. A layer that is moved or loaded makes a new one, so nothing goes stale."""
+@dataclass(frozen=True)
+class Usage:
+    """How a layer uses its weight. `input_scale` divides the activations before they are quantized."""
 
-    def __init__(
-        self, stored: QuantizedTensor, device: torch.device, activations: Format | None, streamed: bool
-    ) -> None:
-        self.device, self.activations, self.streamed = device, activations, streamed
-        if streamed or stored.device != device:
-            waits_on_host = device.type == "cuda" or (streamed and device.type != "meta")
+    activations: Format | None = None
+    input_scale: float | None = None
+    streamed: bool = False
+
+
+class Weight:
+    """Its values and device never change. A layer that is moved or loaded makes a new one, so nothing goes stale.
+
+    Only saving, moving and dequantizing read `stored`; calls and questions about the weight do not.
+    """
+
+    def __init__(self, stored: QuantizedTensor, device: torch.device, usage: Usage) -> None:
+        self.device, self.usage = device, usage
+        self.format, self.shape, self.nbytes = stored.format, tuple(stored.shape), stored.nbytes
+        self.field_names = tuple(stored.fields)
+        if usage.streamed or stored.device != device:
+            waits_on_host = device.type == "cuda" or (usage.streamed and device.type != "meta")
             stored = stored.to("cpu" if waits_on_host else device)
         self.stored = stored
         self._kernels: dict[tuple[torch.dtype, torch.dtype | None, bool], PreparedKernel] = {}
+        self._lookups: dict[torch.dtype, PreparedKernel] = {}
+        self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles take the stored layout, and prepare it again. `torch.load` maps only tensors' devices."""
+        return _restored, (self.stored, torch.empty(0, device=self.device), self.usage)
+
+    def on(self, device: torch.device) -> Weight:
+        device = torch.empty(0, device=device).device  # with its index
+        return self if device == self.device else Weight(self.stored, device, self.usage)
+
+    def with_stored(self, stored: QuantizedTensor, device: torch.device | None = None) -> Weight:
+        return Weight(stored, device or self.device, self.usage)
+
+    def holding(self, values: Tensor, dtype: torch.dtype) -> Weight:
+        """The weight after a write of `values`. Its own values, as float32 or `dtype` rounds them, change nothing."""
+        own, values = self.dequantize(), values.detach()
+        if torch.equal(own, values.float()) or (values.dtype == dtype and torch.equal(own.to(dtype), values)):
+            return self
+        fix = "dequantize the layer first, as model.dequantize() does in transformers"
+        if self.format._ir.encode is None:
+            raise error(f"a weight in {self.format.name} cannot be changed, since that format has no encode", fix)
+        check_finite(values, f"a layer in {self.format.name}")
+        warnings.warn(f"new values of a weight are rounded to {self.format.name}; to avoid that, {fix}", stacklevel=2)
+        return self.with_stored(self.format.quantize(values.float()))
+
+    def dequantize(self) -> Tensor:
+        return self.stored.to(self.device).dequantize()
+
+    def dequantize_and_warn(self) -> Tensor:
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"code reads a weight in {self.format.name} as a plain tensor, so each use dequantizes a copy"
+            warnings.warn(f"{message}; calling its layer, or F.linear, runs a kernel instead", stacklevel=2)
+        return self.dequantize()
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rows by their numbers. The kernel reads the stored layout, so that stays on the device."""
+        if dtype not in self._lookups:
+            self._check_not_capturing()
+            w = self.stored.to(self.device)
+            self._lookups[dtype] = Kernel(kernel_for(self.format._ir, Variant(dtype, lookup=True))).prepare(w=w)
+        rows = self.shape[0]
+        if ids.is_cpu and ((ids < 0) | (ids >= rows)).any():
+            raise error(f"an embedding of {rows} rows was given ids outside 0 to {rows - 1}", "check the tokenizer")
+        return self._lookups[dtype](ids.clamp(-1, rows).int())
 
     def product(self, x: Tensor, ids: Tensor | None, bias: Tensor | None) -> Tensor:
         routing = () if ids is None else (ids,)
@@ -43,7 +108,7 @@ class Weight:
             return kernel(dy)
         tokens, slots, columns = dy.shape
         each_slot = kernel(dy.reshape(tokens * slots, columns), ids.reshape(tokens * slots, 1))
-        return each_slot.view(tokens, slots, self.stored.shape[-1]).sum(1, dtype=dy.dtype)
+        return each_slot.view(tokens, slots, self.shape[-1]).sum(1, dtype=dy.dtype)
 
     def kernel(self, dtype: torch.dtype, bias: torch.dtype | None = None, transposed: bool = False) -> PreparedKernel:
         key = dtype, bias, transposed
@@ -55,20 +120,57 @@ class Weight:
 
     def variant(self, dtype: torch.dtype, bias: torch.dtype | None, transposed: bool) -> Variant:
         """The gradient passes straight through the rounding of activations."""
-        return Variant(dtype, bias, None if transposed else self.activations, len(self.stored.shape) == 3, transposed)
+        usage = Usage() if transposed else self.usage
+        activations = usage.activations._ir if usage.activations else None
+        return Variant(dtype, bias, activations, len(self.shape) == 3, transposed, usage.input_scale is not None)
 
-    def _prepare(self, variant: Variant) -> PreparedKernel:
-        on_cuda = self.device.type == "cuda"
-        if on_cuda and torch.cuda.is_current_stream_capturing():
+    def _check_not_capturing(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             fix = "call gq.nn.warmup(model, rows), or run the model once, before the capture"
             raise error("a layer cannot pack its weight while a CUDA graph is captured", fix)
-        kernel = Kernel(kernel_for(self.stored.format._ir, variant))
-        if self.streamed:
-            return StreamedKernel(kernel._ir, kernel._emulated, {"w": self.stored.to(self.device)})
+
+    def _prepare(self, variant: Variant) -> PreparedKernel:
+        self._check_not_capturing()
+        kernel = Kernel(kernel_for(self.format._ir, variant))
+        scale = {"a": self.usage.input_scale} if variant.static_scale else {}
+        if self.usage.streamed:
+            return StreamedKernel(kernel._ir, kernel._emulated, {"w": self.stored.to(self.device), **scale})
         for other in self._kernels.values():
             with suppress(Error):  # refused where the carriers differ
-                return kernel.prepare(w=other.tensors["w"])
-        prepared = kernel.prepare(w=self.stored.to(self.device))
-        if on_cuda:
+                return kernel.prepare(w=other.tensors["w"], **scale)
+        prepared = kernel.prepare(w=self.stored.to(self.device), **scale)
+        if self.device.type == "cuda":
             self.stored = self.stored.to("cpu")  # a packing cannot be undone, and `state_dict` needs this layout
         return prepared
+
+
+def check_finite(weight: Tensor, layer: str) -> None:
+    """An `encode` would turn an infinity or a NaN, and the group that shares its scale, into ordinary numbers."""
+    if weight.is_meta or not weight.numel() or not is_dense(weight):
+        return
+    values = weight.detach().float() if weight.dtype.itemsize == 1 else weight.detach()
+    if not torch.stack(values.aminmax()).isfinite().all():
+        place = (~values.isfinite()).nonzero()[0].tolist()
+        message = f"cannot quantize {layer}: its weight is {values[tuple(place)].item()} at {place}"
+        raise error(message, "repair the weight, or leave the layer in floats")
+
+
+def blank(format: Format, shape: Sequence[int], device: torch.device) -> QuantizedTensor:
+    """A weight of zero codes, for a state to be loaded into."""
+    shape = checked_shape(format._ir, shape)
+    fields = {}
+    for name, stored in Storage(format._ir, shape).tensors.items():
+        codes = torch.zeros(tuple(map(constant, stored.shape)), dtype=code_dtype(stored.word.bits), device=device)
+        fields[name] = codes.view(torch_dtype(stored.word))
+    return QuantizedTensor(format, fields, shape)
+
+
+def encoded(format: Format, values: Tensor) -> QuantizedTensor:
+    """On the meta device nothing is encoded, so any format will do."""
+    if isinstance(values, QuantizedTensor):
+        values = values.dequantize()
+    return blank(format, values.shape, values.device) if values.is_meta else format.quantize(values.detach())
+
+
+def _restored(stored: QuantizedTensor, place: Tensor, usage: Usage) -> Weight:
+    return Weight(stored, place.device, usage)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
@@ -21,7 +21,10 @@ from garrison_dsl.tensors.binding import checked_shape, is_dense
 _SOURCES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
+@dataclass(frozen=True, repr=False)
 class Format(tensors.Format):
+    _files: tuple[str, ...] = field(default=(), compare=False)  # its spec's texts, which a saved model records
+
     def quantize(self, tensor: torch.Tensor) -> tensors.QuantizedTensor:
         on_gpu = is_dense(tensor) and (tensor.is_cuda or tensor.is_mps)
         if on_gpu and tensor.is_floating_point() and self._ir.encode:

@@ -189,10 +189,10 @@ def _numbers(bound: Bound) -> frozenset[str]:
 
 def _kind(value: Any) -> Any:
     """All that the checks and the choice of a kernel depend on."""
+    if isinstance(value, QuantizedTensor):  # first, since a layer's weight is a tensor too
+        return value.shape, value.format._ir, value.device
     if isinstance(value, torch.Tensor) and not value.is_nested:
         return value.shape, value.dtype, value.device
-    if isinstance(value, QuantizedTensor):
-        return value.shape, value.format._ir, value.device
     if isinstance(value, Integral) and int(value).bit_length() <= 64:  # only its range is checked
         return int, value < 0, max(int(value), ~int(value)).bit_length()
     return value if isinstance(value, Rational) else type(value)  # it may be too large for a float

@@ -121,6 +121,8 @@ def _checked(argument: Tensor, value: object) -> Value:
         wanted = argument.format.name + brackets(argument.shape)
         return error(f"'{argument.name}' must be {wanted}, but it is {found}", fix, argument.span)
 
+    if isinstance(value, QuantizedTensor):  # a layer's weight is a tensor too, but only its fields have memory
+        value = QuantizedTensor(value.format, value.fields, tuple(value.shape))
     element = argument.format.element
     if element is None:
         if not isinstance(value, QuantizedTensor):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from garrison_dsl.templates.tuned.k_slices import merge_teams
-
 from garrison_dsl.ir.expr import Int, op
 from garrison_dsl.ir.lowered import Var
 from garrison_dsl.plan.results import Elementwise, Scheduled, TensorCores
@@ -16,6 +14,7 @@ from garrison_dsl.templates.instruction import instruction_source
 from garrison_dsl.templates.tuned import tensor_memory
 from garrison_dsl.templates.tuned.context import Context
 from garrison_dsl.templates.tuned.epilogue import Epilogue
+from garrison_dsl.templates.tuned.k_slices import merge_teams
 from garrison_dsl.templates.tuned.multiply import WarpLoop, releasing_lanes
 from garrison_dsl.templates.tuned.producer import arrivals, declare_tensor_map, threads_copy, write_producer
 from garrison_dsl.templates.tuned.promoting_loop import PromotingLoop

@@ -29,9 +29,12 @@ y, wanted = parallel(x), x
 for layer in whole:
     wanted = wanted @ layer.weight.dequantize().T + layer.bias
 torch.testing.assert_close(y, wanted)
-dx, first, second, third = torch.autograd.grad(wanted, (x, *whole.parameters()), dy)
+dx, first, second, third = torch.autograd.grad(wanted, (x, *(layer.bias for layer in whole)), dy)
 own = dx, first.chunk(2)[rank], second, third.chunk(2)[rank]
-torch.testing.assert_close(torch.autograd.grad(y, (x, *parallel.parameters()), dy), own)
+torch.testing.assert_close(torch.autograd.grad(y, (x, *(layer.bias for layer in parallel)), dy), own)
 with torch.no_grad():
     torch.testing.assert_close(parallel(x), wanted)
+replicated = torch.nn.parallel.DistributedDataParallel(whole)
+replicated(x).sum().backward()
+torch.testing.assert_close(whole(x), wanted)
 distributed.destroy_process_group()

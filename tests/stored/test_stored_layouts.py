@@ -10,7 +10,7 @@ import torch
 from support.values import format_of, raw_bytes
 
 import garrison_dsl as gq
-from garrison_dsl.nn.base import blank
+from garrison_dsl.nn.weight import blank
 from garrison_dsl.tensors.binding import describe
 
 LAYOUTS = json.loads(Path(__file__).with_name("layouts_v1.json").read_text())
