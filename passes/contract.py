@@ -68,16 +68,29 @@ def show_elementwise(step: Elementwise) -> str:
     return f"{show_tensor(step.tensor)} at [{', '.join(axis.name for axis in step.axes)}] = {show(step.value)}"
 
 
-def factors_of(expr: Expr) -> list[Expr]:
-    """The factors of a product; a divisor becomes its reciprocal."""
+def factors_of(expr: Expr, opens_powers: bool = False) -> list[Expr]:
+    """The factors of a product; a divisor becomes its reciprocal. A high power stays one factor unless it is opened."""
+    if not _is_product(expr) or (not opens_powers and _is_high_power(expr)):
+        return [expr]
+    first, *rest = (factors_of(child, opens_powers) for child in expr.children)
     match expr:
-        case Op("*", (left, right)):
-            return factors_of(left) + factors_of(right)
-        case Op("/", (left, right)) if left != Real(1.0):
-            return factors_of(left) + [op("/", 1.0, factor) for factor in factors_of(right)]
-        case Op("neg", (operand,)):
-            return [Int(-1), *factors_of(operand)]
-    return [expr]
+        case Op("*"):
+            return first + rest[0]
+        case Op("/"):
+            return first + [op("/", 1.0, factor) for factor in rest[0]]
+    return [Int(-1), *first]
+
+
+def _is_product(expr: Expr) -> bool:
+    return isinstance(expr, Op) and (expr.name in ("*", "neg") or (expr.name == "/" and expr.args[0] != Real(1.0)))
+
+
+def _is_high_power(product: Expr) -> bool:
+    """Whether it has far more factors than nodes, as it does when each of a few lets squares the one before."""
+    counts: dict[Expr, int] = {}
+    for each in walk(product, stop=lambda each: not _is_product(each)):
+        counts[each] = sum(counts[child] for child in each.children) if _is_product(each) else 1
+    return counts[product] > 4 * len(counts)
 
 
 class _Expander:
@@ -86,6 +99,7 @@ class _Expander:
         self.tensors = tensors
         self.gemms: list[Gemm] = []
         self.output_axes: tuple[Axis, ...] = ()
+        self._expanded: dict[object, Expr] = {}
 
     def definition(self, definition: Definition) -> Elementwise:
         tensor = self.tensors[definition.tensor.name]
@@ -95,6 +109,12 @@ class _Expander:
 
     def expand(self, expr: Expr, axes: dict[str, Axis], rows: frozenset[str] = frozenset()) -> Expr:
         """Subscripts that use an index in `rows` stay whole, because they pick a matrix."""
+        key = expr, tuple(axes.values()), rows
+        if key not in self._expanded:
+            self._expanded[key] = self._expand(expr, axes, rows)
+        return self._expanded[key]
+
+    def _expand(self, expr: Expr, axes: dict[str, Axis], rows: frozenset[str]) -> Expr:
         match expr:
             case Index(name):
                 return axes[name]
@@ -109,7 +129,7 @@ class _Expander:
         axis = Axis(total.index, simplify(total.size))
         inner = {**axes, total.index: axis}
         row_side, column_side, outside = [], [], []
-        for factor in factors_of(total.body):
+        for factor in factors_of(total.body, opens_powers=True):
             if total.index not in factor.indices:
                 outside.append(self.expand(factor, axes))
             elif column.name in factor.indices:
@@ -129,7 +149,7 @@ class _Expander:
         subscripts, conditions = [], []
         for written, size in zip(read.subscripts, tensor.shape):
             subscript = simplify(self.expand(written, axes))
-            gathered = any(isinstance(each, Read | Segment) for each in walk(written))
+            gathered = not written.kinds.isdisjoint((Read, Segment))
             if gathered or subscript.indices & rows:
                 subscript = Within(subscript, size)
                 conditions += [subscript.holds] if gathered else []

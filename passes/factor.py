@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from garrison_dsl.ir.expr import Expr, Int, Op, Real, Segment, op, product, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, Op, Real, Segment, op, outermost, product, substitute, walk
 from garrison_dsl.ir.lowered import Axis, Guarded, Slot, Within
-from garrison_dsl.ir.numbers import is_constant
+from garrison_dsl.ir.numbers import is_function_of
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import group_size, simplify
 from garrison_dsl.ir.text import show
@@ -133,7 +133,7 @@ def _split(expr: Expr, summed: Axis, along: Axis) -> Operand:
         else:
             rest.append(factor)
     value = product(*rest)
-    codes = tuple(dict.fromkeys(_codes(value, along)))
+    codes = _codes(value, along)
     form = _form(value, along) if codes else None
     return Operand(along, product(*guards), tuple(outer), tuple(late), value, codes, form, value)
 
@@ -147,15 +147,14 @@ def _unguarded_factors(expr: Expr, summed: Axis, guards: list[Expr]) -> Iterator
             yield factor
 
 
-def _codes(expr: Expr, axis: Axis) -> Iterator[Expr]:
-    if is_coarse(expr, axis):
-        return
-    of_indices = expr.integer and not any(isinstance(each, Slot) for each in walk(expr))
-    if of_indices or isinstance(expr, Guarded | Segment) or (isinstance(expr, Slot) and not is_codebook(expr, axis)):
-        yield expr
-    else:
-        for child in expr.children:
-            yield from _codes(child, axis)
+def _codes(expr: Expr, axis: Axis) -> tuple[Expr, ...]:
+    def is_code_or_coarse(part: Expr) -> bool:
+        of_indices = part.integer and Slot not in part.kinds
+        if of_indices or isinstance(part, Guarded | Segment) or is_coarse(part, axis):
+            return True
+        return isinstance(part, Slot) and not is_codebook(part, axis)
+
+    return tuple(part for part in outermost(expr, is_code_or_coarse) if not is_coarse(part, axis))
 
 
 def is_codebook(slot: Slot, axis: Axis) -> bool:
@@ -195,4 +194,4 @@ def _form(expr: Expr, axis: Axis) -> Form | None:
 
 
 def _is_core(expr: Expr, axis: Axis) -> bool:
-    return is_constant(substitute(expr, dict.fromkeys(_codes(expr, axis), Int(1))) if expr.indices else expr)
+    return is_function_of(expr, _codes(expr, axis))

@@ -62,15 +62,22 @@ def _owned_bits(format: Format, path: Path, shape: Sequence[int], limit: int) ->
 
 
 def _as_function(expr: Expr, indices: Sequence[str]) -> Callable[[Sequence[int]], int]:
-    """Closures, because substituting into the expression for every element takes seconds."""
-    if isinstance(expr, Axis):
-        axis = indices.index(expr.name)
-        return lambda element: element[axis]
-    if isinstance(expr, Op):
-        operation, operands = INTEGER_OPS[expr.name], [_as_function(each, indices) for each in expr.args]
-        return lambda element: operation(*[operand(element) for operand in operands])
-    value = constant(expr)
-    return lambda _: value
+    """A list of steps, because substituting into the expression for every element takes seconds."""
+    places = {each: place for place, each in enumerate(walk(expr))}
+    constants = [0 if isinstance(each, Op | Axis) else constant(each) for each in places]
+    axes = [(place, indices.index(each.name)) for each, place in places.items() if isinstance(each, Axis)]
+    operations = (each for each in places if isinstance(each, Op))
+    steps = [(places[each], INTEGER_OPS[each.name], [places[arg] for arg in each.args]) for each in operations]
+
+    def function(element: Sequence[int]) -> int:
+        values = constants.copy()
+        for place, axis in axes:
+            values[place] = element[axis]
+        for place, operation, operands in steps:
+            values[place] = operation(*[values[operand] for operand in operands])
+        return values[-1]
+
+    return function
 
 
 def _rows(owners: dict[int, str], limit: int) -> Iterator[list[_Cell]]:

@@ -60,7 +60,14 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key)
+        if not isinstance(other, Expr) or self._hash != other._hash:
+            return False
+        if self._key is not other._key:
+            if self._key != other._key:
+                return False
+            # Equal nodes share one key from here on, so a subtree that is used many times is compared only once.
+            vars(self)["_key"] = vars(other)["_key"] = min(self._key, other._key, key=id)
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         # String hashes differ between processes, so a copy must be built again.
@@ -81,6 +88,16 @@ class Expr:
     def indices(self) -> frozenset[str]:
         """The names of the indices that this expression varies with."""
         return frozenset().union(*(child.indices for child in self.children))
+
+    @cached_property
+    def kinds(self) -> frozenset[type[Expr]]:
+        """The classes of all the nodes in this expression."""
+        return frozenset([type(self)]).union(*(child.kinds for child in self.children))
+
+    @cached_property
+    def written_size(self) -> int:
+        """The number of nodes with every shared part written out, which can be exponential in the spec's length."""
+        return 1 + sum(child.written_size for child in self.children)
 
     def __add__(self, other: Expr | int) -> Expr:
         return op("+", self, other)
@@ -331,8 +348,8 @@ def product(*factors: Expr) -> Expr:
     return chain("*", factors) if factors else Int(1)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every distinct node once, children before their parents."""
+def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Every distinct node once, children before their parents. It does not look inside a node where `stop` holds."""
     seen: set[Expr] = set()
     pending = [(root, False) for root in reversed(roots)]
     while pending:
@@ -342,7 +359,13 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif expr not in seen:
             seen.add(expr)
             pending.append((expr, True))
-            pending += [(child, False) for child in reversed(expr.children)]
+            if not (stop and stop(expr)):
+                pending += [(child, False) for child in reversed(expr.children)]
+
+
+def outermost(root: Expr, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
+    """The distinct wanted nodes that lie inside no other wanted one, from left to right."""
+    return list(filter(is_wanted, walk(root, stop=is_wanted)))
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:

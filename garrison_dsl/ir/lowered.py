@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from garrison_dsl.ir.expr import Expr, Int, lift, node, op
-from garrison_dsl.ir.text import brackets, show
+from garrison_dsl.ir.text import TIGHTEST, brackets, show
 from garrison_dsl.ir.types import ElementType, IntType
 
 INT32_MAX = 2**31 - 1
@@ -133,7 +133,7 @@ class Within(_Wrapper):
     size: Expr
 
     def __str__(self) -> str:
-        return f"({show(self.value)})" if show(self.value, 9) != show(self.value) else show(self.value)
+        return show(self.value, TIGHTEST)
 
     @property
     def holds(self) -> Expr:

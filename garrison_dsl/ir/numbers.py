@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from garrison_dsl.ir.expr import INTEGER_OPS, Bitcast, Expr, Int, Op, Real, Round, walk
 from garrison_dsl.ir.types import FLOAT32, ElementType, FloatType, IntType, TableType
+
+_COMPUTED = {Int, Real, Op, Round, Bitcast}
 
 
 def to_float32(value: float) -> float:
@@ -92,7 +94,12 @@ def evaluate(expr: Expr, known: Mapping[Expr, float]) -> float:
 
 
 def is_constant(expr: Expr) -> bool:
-    return all(isinstance(each, Int | Real | Op | Round | Bitcast) for each in walk(expr))
+    return expr.kinds <= _COMPUTED
+
+
+def is_function_of(expr: Expr, parts: Collection[Expr]) -> bool:
+    """Whether `evaluate` needs only the values of these parts."""
+    return all(each in parts or type(each) in _COMPUTED for each in walk(expr, stop=parts.__contains__))
 
 
 def _apply(expr: Expr, args: list[float]) -> float:

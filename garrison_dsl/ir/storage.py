@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from garrison_dsl.ir.expr import Expr, FieldValue, Index, Int, Op, constant, lift, op, substitute, walk
+from garrison_dsl.ir.expr import Expr, FieldValue, Index, Int, Op, constant, lift, op, substitute
 from garrison_dsl.ir.formats import Field, Format, Member, Struct
 from garrison_dsl.ir.types import UINT8, ElementType
 
@@ -26,6 +26,7 @@ class Storage:
         self.shape = tuple(map(lift, shape))
         self.leading = self.shape[: len(shape) - len(format.indices)]
         self._sizes = dict(zip(format.sizes, self.shape[len(self.leading) :]))
+        self._intervals: dict[Expr, tuple[Expr, Expr]] = {}
 
     def sized(self, expr: Expr) -> Expr:
         """An expression of the format, with this shape's sizes in place of the format's."""
@@ -33,6 +34,11 @@ class Storage:
 
     def interval(self, subscript: Expr) -> tuple[Expr, Expr]:
         """The lowest and highest value of a subscript, by the language's interval arithmetic."""
+        if subscript not in self._intervals:
+            self._intervals[subscript] = self._interval(subscript)
+        return self._intervals[subscript]
+
+    def _interval(self, subscript: Expr) -> tuple[Expr, Expr]:
         if not _varies(subscript):
             return self.sized(subscript), self.sized(subscript)
         match subscript:
@@ -87,4 +93,4 @@ class Storage:
 
 
 def _varies(expr: Expr) -> bool:
-    return any(isinstance(inner, Index | FieldValue) for inner in walk(expr))
+    return not expr.kinds.isdisjoint((Index, FieldValue))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from garrison_dsl.ir import expr as E
@@ -10,11 +11,45 @@ from garrison_dsl.ir.kernels import Definition, Kernel, Tensor
 from garrison_dsl.ir.types import default_word
 
 _PRECEDENCE = {**dict.fromkeys(E.COMPARISONS, 1), "+": 2, "-": 2, "*": 3, "/": 3, "//": 3, "%": 3}
-_UNARY = 4
+TIGHTEST = 4  # the precedence of unary minus
+_MOST_WRITTEN = 10_000  # the language's limit on nodes, so that a spec's own text, which keys tuning records, is whole
+
+
+@E.node
+class _Name(E.Expr):
+    number: int
+    is_integer: bool
+
+    @property
+    def integer(self) -> bool:
+        return self.is_integer
+
+    def __str__(self) -> str:
+        return f"${self.number}"
 
 
 def show(expr: E.Expr, context: int = 0) -> str:
     """`context` is the precedence below which the text needs parentheses."""
+    if expr.written_size > _MOST_WRITTEN:
+        return _with_lets(expr)
+    return _written_out(expr, context)
+
+
+def _with_lets(root: E.Expr) -> str:
+    """Each part that is used more than once is written once, under a name."""
+    uses = Counter(child for expr in E.walk(root) for child in expr.children)
+    lets: list[str] = []
+    short: dict[E.Expr, E.Expr] = {}
+    for expr in E.walk(root):
+        short[expr] = expr.with_children(tuple(short[child] for child in expr.children))
+        if expr.children and (uses[expr] > 1 or short[expr].written_size > _MOST_WRITTEN):
+            name = _Name(len(lets), expr.integer)
+            lets.append(f"let {name} = {_written_out(short[expr], 0)}; ")
+            short[expr] = name
+    return f"({''.join(lets)}{show(short[root])})"
+
+
+def _written_out(expr: E.Expr, context: int) -> str:
     match expr:
         case E.Int(value) | E.Real(value):
             return repr(value)
@@ -23,7 +58,7 @@ def show(expr: E.Expr, context: int = 0) -> str:
         case E.Encoded():
             return "v"
         case E.Op("neg", (operand,)):
-            return f"-{show(operand, _UNARY)}"
+            return f"-{show(operand, TIGHTEST)}"
         case E.Op(name, (left, right)) if name in _PRECEDENCE:
             level = _PRECEDENCE[name]
             text = f"{show(left, level + (name in E.COMPARISONS))} {name} {show(right, level + 1)}"

@@ -12,6 +12,7 @@ from garrison_dsl.ir.formats import Field, Format, Member, Struct
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show
 from garrison_dsl.language import limits
+from garrison_dsl.language.depths import check_format_depth
 from garrison_dsl.language.magnitudes import check_format_integers
 from garrison_dsl.language.report import counted, each
 from garrison_dsl.language.sizes import TRIAL_SIZES, Sizes, at_sizes, naming_sizes, require_at_some, sizes_in
@@ -28,6 +29,7 @@ def check_format(format: Format, assignment_spans: Mapping[str, Span]) -> None:
         else:
             check(dict.fromkeys(names, TRIAL_SIZES[-1]))
 
+    check_format_depth(format)
     everything = format_expressions(format)
     require(partial(_check_defined, format), everything)
     check_format_integers(format, [1] * len(format.indices))

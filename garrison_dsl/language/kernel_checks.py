@@ -30,7 +30,7 @@ Ranges = Mapping[str, E.Expr]  # the size that each index runs over
 def check_gemm(total: E.Sum, output_indices: Sequence[str], span: Span) -> None:
     column = output_indices[-1]
     row = output_indices[-2] if len(output_indices) > 1 else None
-    factors = list(_factors(total.body))
+    factors = E.outermost(total.body, lambda each: not (isinstance(each, E.Op) and each.name in ("*", "/")))
     if row and any(column in factor.indices and _uses_directly(factor, row) for factor in factors):
         message = f"this sum is not a GEMM: one factor varies with both the row {row} and the column {column}"
         raise error(message, f"write a product of factors without {column} and factors without {row}", span)
@@ -104,20 +104,14 @@ def static_sizes(arguments: Sequence[Tensor], lets: Sequence[Definition], output
     return static
 
 
-def _factors(expr: E.Expr) -> Iterator[E.Expr]:
-    if isinstance(expr, E.Op) and expr.name in ("*", "/"):
-        for arg in expr.args:
-            yield from _factors(arg)
-    else:
-        yield expr
-
-
-def _uses_directly(expr: E.Expr, index: str, in_subscript: bool = False) -> bool:
+def _uses_directly(expr: E.Expr, index: str) -> bool:
     """Whether the index is used other than inside a gather or `segment`."""
-    is_read = isinstance(expr, E.Read)
-    if index not in expr.indices or isinstance(expr, E.Segment) or (is_read and in_subscript):
-        return False
-    return not expr.children or any(_uses_directly(child, index, in_subscript or is_read) for child in expr.children)
+
+    def parts(root: E.Expr) -> list[E.Expr]:
+        return E.outermost(root, lambda each: isinstance(each, E.Index | E.Read | E.Segment))
+
+    subscripts = (each for read in parts(expr) if isinstance(read, E.Read) for each in read.subscripts)
+    return any(E.Index(index) in parts(each) for each in (expr, *subscripts))
 
 
 def _doubtful_subscripts(definition: Definition, tensors: Mapping[str, Tensor]) -> Iterator[tuple[E.Read, int, Ranges]]:
@@ -130,7 +124,7 @@ def _doubtful_subscripts(definition: Definition, tensors: Mapping[str, Tensor]) 
             if isinstance(read, E.Read):
                 for axis, (subscript, extent) in enumerate(zip(read.subscripts, tensors[read.tensor].shape)):
                     is_plain = isinstance(subscript, E.Index) and ranges[subscript.name] == extent
-                    if not is_plain and not any(isinstance(e, E.Read | E.Segment) for e in E.walk(subscript)):
+                    if not is_plain and subscript.kinds.isdisjoint((E.Read, E.Segment)):
                         yield read, axis, ranges
 
 

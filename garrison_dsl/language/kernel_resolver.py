@@ -11,6 +11,7 @@ from garrison_dsl.ir.kernels import PIN_SETTINGS, PIN_TARGETS, Definition, Kerne
 from garrison_dsl.ir.text import show, show_tensor
 from garrison_dsl.ir.types import IntType
 from garrison_dsl.language import limits, tree
+from garrison_dsl.language.depths import check_definition_depth
 from garrison_dsl.language.expressions import Expressions
 from garrison_dsl.language.kernel_checks import check_gemm, check_reads, static_sizes
 from garrison_dsl.language.magnitudes import check_definition_integers
@@ -193,6 +194,7 @@ class _KernelResolver(Expressions):
         return tensor
 
     def _check(self, definition: Definition, span: Span) -> None:
+        check_definition_depth(definition, self.tensors, span)
         check_reads(definition, self.tensors, self.read_spans)
         check_definition_integers(definition, self.tensors, dict.fromkeys(self.sizes, 1), span)
 

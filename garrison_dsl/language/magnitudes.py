@@ -85,11 +85,8 @@ def check_definition_integers(
 
 def _measure_factors(expr: E.Expr, known: Magnitudes, span: Span | None) -> None:
     """A sum multiplies its factors as reals, so only each one alone has to fit."""
-    if isinstance(expr, E.Op) and expr.name in ("*", "/", "neg"):
-        for arg in expr.args:
-            _measure_factors(arg, known, span)
-    else:
-        _measure(expr, known, span)
+    for factor in E.outermost(expr, lambda each: not (isinstance(each, E.Op) and each.name in ("*", "/", "neg"))):
+        _measure(factor, known, span)
 
 
 def _measure(expr: E.Expr, known: Magnitudes, span: Span | None) -> int:

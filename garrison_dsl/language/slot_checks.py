@@ -6,7 +6,6 @@ A layout too intricate for the solver's budget is accepted: only a pair of eleme
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 
 from garrison_dsl.errors import Span, error
@@ -49,7 +48,7 @@ def check_sharing(format: Format, assignment: Assignment, sizes: Sizes, span: Sp
         for used in E.walk(*(subscript for other in format.paths.values() for subscript in other.subscripts)):
             if isinstance(used, E.FieldValue) and is_shared(format.paths[used.name].subscripts):
                 same.append(used)
-        for source in dict.fromkeys(_sources(assignment.value, set())):
+        for source in E.outermost(assignment.value, _is_source):
             if source not in same and not is_shared(_varies_with(source, format)):
                 name = assignment.field
                 message = f"{_sharers(format, path)} elements share each slot of '{name}', "
@@ -80,29 +79,23 @@ def _injectivity_fix(path: Path, index: str) -> str:
     return f"give '{path.field.name}' a subscript that tells these values of {index} apart"
 
 
-def _sources(value: E.Expr, seen: set[E.Expr]) -> Iterator[E.Expr]:
-    """The largest parts of a value that can differ between elements and whose variation is known."""
-    if value in seen:
-        return
-    seen.add(value)
-    if isinstance(value, E.Encoded | E.FieldValue | E.Reduce) or (value.indices and _is_positional(value)):
-        yield value
-    else:
-        for child in value.children:
-            yield from _sources(child, seen)
+def _is_source(value: E.Expr) -> bool:
+    """Whether the value can differ between elements, in a way that is known."""
+    return isinstance(value, E.Encoded | E.FieldValue | E.Reduce) or (
+        bool(value.indices)
+        and value.kinds <= {E.Index, E.Int, E.Size, E.Op}
+        and all(map(_is_positional, E.walk(value)))
+    )
 
 
-def _is_positional(value: E.Expr) -> bool:
-    """Whether the value is made of indices in the way that a subscript is."""
-    if not value.indices:
-        return all(
-            isinstance(e, E.Int | E.Size) or (isinstance(e, E.Op) and e.name in E.INTEGER_OPS) for e in E.walk(value)
-        )
-    if isinstance(value, E.Op):
-        linear = value.name in ("+", "-", "neg", "//", "%")
-        scaled = value.name == "*" and not all(arg.indices for arg in value.args)
-        return (linear or scaled) and all(map(_is_positional, value.args))
-    return isinstance(value, E.Index)
+def _is_positional(node: E.Expr) -> bool:
+    """Whether a subscript could have this node."""
+    if not isinstance(node, E.Op):
+        return True
+    if not node.indices:
+        return node.name in E.INTEGER_OPS
+    scaled = node.name == "*" and not all(arg.indices for arg in node.args)
+    return scaled or node.name in ("+", "-", "neg", "//", "%")
 
 
 def _varies_with(source: E.Expr, format: Format) -> tuple[E.Expr, ...]:

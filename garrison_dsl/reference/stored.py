@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from garrison_dsl.ir.expr import Encoded, Expr, FieldValue, Reduce, Round
+from garrison_dsl.ir.expr import Encoded, Expr, FieldValue, Reduce, Round, walk
 from garrison_dsl.reference.intervals import Interval, IntervalArithmetic
 from garrison_dsl.tensors.chunks import coordinates, whole
 from garrison_dsl.tensors.encoding import Reduction, assignments
@@ -61,4 +61,4 @@ class _IntervalEncoding(Elements[Interval]):
 
 def _uses_any(expr: Expr, leaves: set[Expr]) -> bool:
     """Whether one of `leaves` occurs outside every reduction."""
-    return expr in leaves or (not isinstance(expr, Reduce) and any(_uses_any(each, leaves) for each in expr.children))
+    return not leaves.isdisjoint(walk(expr, stop=lambda each: isinstance(each, Reduce)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
-from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round, substitute, walk
+from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round, substitute
 from garrison_dsl.ir.lowered import Axis, Code, Slot, bit_field, word
 from garrison_dsl.ir.numbers import is_constant
 from garrison_dsl.ir.ranges import interval
@@ -20,10 +21,16 @@ class GroupFields:
     def __init__(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
         self.group_fields: list[GroupField] = []
+        self._values: dict[tuple[Expr, int, int], Expr] = {}
 
     def value(self, expr: Expr, depth: int, which: int) -> Expr:
         """The expression with its shared parts read from streams. Its codes must have been replaced already."""
-        if is_constant(expr) or not any(isinstance(each, Slot) or each in self._axes for each in walk(expr)):
+        if (expr, depth, which) not in self._values:
+            self._values[expr, depth, which] = self._value(expr, depth, which)
+        return self._values[expr, depth, which]
+
+    def _value(self, expr: Expr, depth: int, which: int) -> Expr:
+        if Slot not in expr.kinds and expr.indices.isdisjoint(axis.name for axis in self._axes):
             return expr
         shared = expr.indices <= {axis.name for axis in self._axes} and is_coarse(expr, self.coordinates.depth)
         if shared and (element := _stored_type(expr)):
@@ -73,6 +80,7 @@ def _stored_type(expr: Expr) -> ElementType | None:
     return None if isinstance(expr, Op | Round | Bitcast) and _operand_bits(expr) <= 32 else FLOAT32
 
 
+@lru_cache(maxsize=1 << 12)
 def _operand_bits(expr: Expr) -> int:
     types = [(child, _stored_type(child)) for child in set(expr.children) if not is_constant(child)]
     return sum(_operand_bits(child) if element is None else max(8, element.bits) for child, element in types)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from garrison_dsl.ir.expr import Expr, Int, product, substitute, walk
+from garrison_dsl.ir.expr import Expr, product, walk
 from garrison_dsl.ir.lowered import Slot
-from garrison_dsl.ir.numbers import nearest_code
+from garrison_dsl.ir.numbers import is_function_of, nearest_code
 from garrison_dsl.ir.types import FLOAT32, FloatType, IntType
 from garrison_dsl.passes.select.cores import Joined, finite, tabulate
 from garrison_dsl.plan.results import Form
@@ -25,7 +25,7 @@ def gap_left_out(gap: int, form: Form, carrier: FloatType) -> int:
 def _few_values(expr: Expr) -> list[float] | None:
     """The positive values of a function of one small field."""
     slots = [each for each in walk(expr) if isinstance(each, Slot)]
-    if len(slots) != 1 or slots[0].type.bits > 8 or substitute(expr, {slots[0]: Int(1)}).indices:
+    if len(slots) != 1 or slots[0].type.bits > 8 or not is_function_of(expr, slots):
         return None
     return [value for value in finite(tabulate(expr, Joined((slots[0],)))) if value > 0]
 

@@ -1,21 +1,17 @@
 """Random formats and kernels against the reference. GARRISON_SEEDS=0:300 chooses the seeds for every place."""
 
-import os
 import random
 
 import pytest
 from support.checking import GPU, check, kernel_on, moved
-from support.random_specs import draw
+from support.random_specs import draw, seeds
 
 from garrison_dsl.tensors import random_inputs
-
-CHOSEN = os.environ.get("GARRISON_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(8)
 
 
 @pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow general kernel)")
 @pytest.mark.parametrize("place", ["cpu", "sm90", GPU])
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(8))
 def test_random_kernel(place, seed, record_property):
     case, chance = draw(seed), random.Random(seed)
     kernel = kernel_on(place, case.text)

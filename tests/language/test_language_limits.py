@@ -73,6 +73,23 @@ def test_a_limit(name):
             loads_module(make(count))
 
 
+def test_lookups_inside_lookups_are_limited():
+    def fields(count):
+        return with_body(
+            "c0: uint2[n];" + "".join(f"c{i + 1}: uint2[{'-' * 14}c{i}];" for i in range(count)) + "decode q"
+        )
+
+    def gathers(count):
+        value = f"{'ids[' * count}n{']' * count}"
+        format = f"format f[n] {{ q: int8[n]; decode {'-' * 38}q }}"
+        return f"{format}\nkernel g(ids: f[N]) -> y: int8[N] {{ y[n] = {value} }}"
+
+    for make, limit in ((fields, 10), (gathers, 4)):
+        loads_module(make(limit))
+        with pytest.raises(Error, match="160 deep"):
+            loads_module(make(limit + 1))
+
+
 def test_an_endless_chain_is_refused_before_its_end_is_read():
     with pytest.raises(Error, match="64 deep"):
         loads_module(with_body(f"decode q{'+q' * 100_000} ?"))

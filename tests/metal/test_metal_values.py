@@ -1,12 +1,10 @@
 """Generated Metal source, run by the emulator and held to the reference."""
 
-import os
-
 import pytest
 import torch
 from support import golden
 from support.checking import THOROUGH, USES, check, check_random, kernel_on, linear
-from support.random_specs import draw
+from support.random_specs import draw, seeds
 
 from garrison_dsl.language import library
 from garrison_dsl.passes.schedule import metal as metal_schedule
@@ -36,8 +34,7 @@ KERNELS = {
     "vector": "kernel f(x: bfloat16[K], w: q4_k[N, K]) -> y: float32[N] { y[n] = sum[k](x[k] * w[n, k]) }",
 }
 QUICK = ["nf4", "nf4 gradient", "fp8 rows", "gated to mxfp8", "ragged and gathered", "gathered", "batched"]
-CHOSEN = os.environ.get("GARRISON_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(40 if THOROUGH else 2)
+SEEDS = seeds(40 if THOROUGH else 2)
 FORMATS = [entry.name for entry in library() if entry.is_format and entry.instantiable]
 
 

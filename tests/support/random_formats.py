@@ -105,6 +105,45 @@ def draw_format(rng, name, *, encoded=False, core=None):
     return "\n  ".join([f"format {name}[n, k] {{", *lines]) + "\n}"
 
 
+def draw_lookup_format(rng, name):
+    """A format whose fields are looked up by other fields, and whose decode mixes them freely."""
+    group = rng.choice(GROUPS)
+    fields = [f"q: uint{rng.choice([1, 2, 2, 3, 4, 4, 8])}{_storage(rng)}"]
+    indices, integers, reals = ["q"], ["q"], []
+    if rng.random() < 0.6:
+        shape = rng.choice(["n, k", "n, k // 4", f"n, k // {group}", f"k // {group}", "n", "k"])
+        fields.append(rng.choice([f"e: uint{rng.randint(1, 4)}[{shape}]", f"e: int16[{shape}] < {rng.randint(1, 9)}"]))
+        indices.append("e")
+    for table in ("c", "d", "t")[: rng.randint(1, 3)]:
+        index, other = rng.choice(indices), rng.choice(indices)
+        outer = rng.choice(["", "", "n, ", "n // 16, ", f"k // {group}, ", f"n, k // {group}, "])
+        inner = rng.choice([index] * 3 + [f"{index}, k % 4", f"{index} % 2, {other} // 2", f"{index} + {other}"])
+        element = rng.choice(["uint2", "uint4", "int4", "int8", "float16", "bfloat16", "float8_e4m3fn", "float32"])
+        fields.append(f"{table}: {element}[{outer}{inner}]")
+        (integers if "int" in element else reals).append(table)
+        if element.startswith("uint"):
+            indices.append(table)
+
+    def value(depth):
+        if not depth:
+            return rng.choice([*integers, *reals, *indices, table, table, rng.choice(["0", "1", "0.5"])])
+        forms = [
+            "({} * {})",
+            "({} + {})",
+            "({} - {})",
+            "max({}, {})",
+            "where({2}, {0}, {1})",
+            "where({2} > 1, {0}, {1})",
+        ]
+        return rng.choice(forms).format(value(rng.randrange(depth)), value(rng.randrange(depth)), rng.choice(indices))
+
+    decode = value(rng.randint(0, 3))
+    if scale := rng.choice(["", "[n]", f"[n, k // {group}]", f"[n, k // {group}]", f"[{rng.choice(indices)}]"]):
+        fields.append(f"s: {rng.choice(['float16', 'float8_e8m0fnu', 'float8_e4m3fn'])}{scale}")
+        decode += " * " + rng.choice(["s", "s", f"where(s > 0, s, {rng.choice([*indices, table])})"])
+    return "\n  ".join([f"format {name}[n, k] {{", *fields, f"decode {decode}"]) + "\n}"
+
+
 def _storage(rng):
     order = rng.choice(_ORDERS)
     word = rng.choice(["", "", " in uint8", " in int16", " in int32", " in uint32"])

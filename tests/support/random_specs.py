@@ -1,9 +1,10 @@
 """Draws a random, legal spec with one kernel, and small sizes for it. A seed always gives the same case."""
 
+import os
 import random
 from dataclasses import dataclass
 
-from support.random_formats import NARROW_FLOATS, Core, draw_core, draw_format
+from support.random_formats import NARROW_FLOATS, Core, draw_core, draw_format, draw_lookup_format
 
 _ACTIVATION_CORES = [Core(name, int(name[5])) for name in (*NARROW_FLOATS, "float8_e4m3fn")] + [Core("int8", 8)] * 2
 _ACTIVATION_FORMATS = ["fp8_row", "fp8_group", "fp8_tensor", "int8_row", "mxfp8", "mxfp6_e3m2", "mxfp4", "nvfp4"]
@@ -11,6 +12,11 @@ _WEIGHT_FORMATS = ["fp8_block", "fp8_row", "int8_row", "mxfp4", "mxfp8", "nvfp4_
 _HALVES = ["float16", "bfloat16"]
 _FUNCTIONS = ["relu({})", "gelu({})", "gelu_tanh({})", "silu({})", "tanh({})", "sigmoid({})", "clamp({}, -6, 5)"]
 _FUNCTIONS += ["abs({})", "max({}, -0.5)", "floor({})", "erf(0.1 * {})"]
+
+
+def seeds(default):
+    """Those that GARRISON_SEEDS chooses, such as 0:300, or else the first `default`."""
+    return range(*map(int, os.environ.get("GARRISON_SEEDS", f"0:{default}").split(":")))
 
 
 @dataclass(frozen=True)
@@ -23,12 +29,12 @@ class Case:
 
 
 def draw(seed):
-    return _Drawing(random.Random(seed)).case()
+    return _Drawing(random.Random(seed), random.Random(f"lookups {seed}")).case()
 
 
 class _Drawing:
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, lookups):
+        self.rng, self.lookups = rng, lookups
         self.formats, self.arguments, self.lets, self.weights = [], [], [], []
         self.exact_sizes = set()
         self.shrink = 16
@@ -64,6 +70,9 @@ class _Drawing:
     def new_format(self, **options):
         name = f"f{len(self.formats)}"
         self.formats.append(draw_format(self.rng, name, **options))
+        if not options.get("encoded") and self.lookups.random() < 0.3:
+            self.formats[-1] = draw_lookup_format(self.lookups, name)
+            self.shrink *= 16
         return name
 
     def row_mapping(self):

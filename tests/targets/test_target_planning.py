@@ -1,0 +1,33 @@
+"""Every legal spec gets a plan on every target. GARRISON_SEEDS=0:3000 tries that many random ones."""
+
+import pytest
+from support.checking import GPU, check_random, linear
+from support.random_specs import draw, seeds
+
+from garrison_dsl.cli.options import request_for
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.language import loads_module
+from garrison_dsl.passes.pipeline import lower_through
+
+# With a constant in place of the code, each of these would seem to need no other field.
+HIDDEN_FIELDS = {
+    "chosen away": "q: uint2[n, k]; c: int8[n, q]; decode q * where(q, q, c)",
+    "times zero": "q: uint2[n, k]; c: int8[n, q]; decode q + (q - 1) * c",
+    "an index in a scale": "q: int4[n, k]; s: uint4[n, k // 32]; decode q * where(s, s, n % 3)",
+}
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_random_spec_is_planned(seed):
+    case = draw(seed)
+    (kernel,) = loads_module(case.text).kernels.values()
+    for target in TARGETS.values():
+        assert lower_through(request_for(kernel, target, case.sizes), "schedule").tiling, case.text
+
+
+@pytest.mark.filterwarnings("ignore:.*takes a longer decode")
+@pytest.mark.parametrize("place", ["sm90", GPU])
+@pytest.mark.parametrize("name", HIDDEN_FIELDS)
+def test_a_field_that_only_some_codes_use(place, name):
+    text = linear("f", uses=f"format f[n, k] {{ {HIDDEN_FIELDS[name]} }}")
+    assert check_random(place, text, {"M": 5, "N": 64, "K": 128}).plan.tensor_cores
