@@ -79,12 +79,11 @@ def test_lookups_inside_lookups_are_limited():
             "c0: uint2[n];" + "".join(f"c{i + 1}: uint2[{'-' * 14}c{i}];" for i in range(count)) + "decode q"
         )
 
-    def gathers(count):
-        value = f"{'ids[' * count}n{']' * count}"
-        format = f"format f[n] {{ q: int8[n]; decode {'-' * 38}q }}"
-        return f"{format}\nkernel g(ids: f[N]) -> y: int8[N] {{ y[n] = {value} }}"
+    def read(count):
+        format = fields(8).replace("decode q", "decode c8")
+        return f"{format}\nkernel g(x: f[N]) -> y: int8[N] {{ y[n] = {'-' * count}x[n] }}"
 
-    for make, limit in ((fields, 10), (gathers, 4)):
+    for make, limit in ((fields, 10), (read, 38)):
         loads_module(make(limit))
         with pytest.raises(Error, match="160 deep"):
             loads_module(make(limit + 1))
