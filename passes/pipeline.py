@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+from garrison_dsl.errors import Error
 from garrison_dsl.passes import contract, emit, factor, pack, schedule, select, unpack
-from garrison_dsl.plan.results import Emitted, Request
+from garrison_dsl.plan.results import Emitted, Packed, Request
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,22 @@ def lower_through(request: Request, last: str) -> Any:
     value: Any = request
     for name, step in PASSES.items():
         value = step(value)
+        if name == "pack" and (why := _why_too_large(value)):
+            return lower_through(replace(request, too_large=why), last)
         if name == last:
             break
     return value
+
+
+def _why_too_large(plan: Packed) -> str | None:
+    """Why no tiling fits even without pins. `prepare` must know before it packs weights that no kernel could read."""
+    if plan.tensor_cores:
+        unpinned = replace(plan.request, kernel=replace(plan.request.kernel, pins=()))
+        try:
+            schedule.run(replace(plan, request=unpinned))
+        except Error as problem:
+            return problem.diagnostics[0].message
+    return None
 
 
 def lower(request: Request) -> Emitted:

@@ -35,6 +35,7 @@ class Request:
     groups_in_order: bool = False  # a stored group index is sorted already
     may_fold: bool = True  # a stage's scales lie close enough together to be folded into the carrier
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
+    too_large: str | None = None  # why the tensor-core kernel has no tiling, which shows only after `pack`
 
     def __hash__(self) -> int:
         return hash((self.kernel, self.target, frozenset(self.sizes.items()), self.prepared, self.trust))

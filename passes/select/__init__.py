@@ -102,6 +102,8 @@ def _check_operands(plan: Factored) -> None:
     if missing := sorted(needed - request.prepared):
         call = ", ".join(f"{name}={name}" for name in missing)
         raise Unfit(f"'{missing[0]}' is not prepared, so it is read in place; kernel.prepare({call}) packs it")
+    if request.too_large:
+        raise Unfit(request.too_large)
     if request.trust == "nothing":
         raise Unfit("some prepared values overflow the carrier")
     if 0 in (constant(plan.column.extent), *(constant(gemm.axis.extent) for gemm in plan.gemms)):
