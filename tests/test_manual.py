@@ -22,7 +22,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md", "docs/python.md", "docs/tutorial.md"])
 def test_the_python_runs(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     y = run_python(page)["y"]

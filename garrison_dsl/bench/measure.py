@@ -17,9 +17,9 @@ from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
 from garrison_dsl.passes.schedule.bounds import lower_bound
 from garrison_dsl.plan.results import Request
-from garrison_dsl.reference import compare
+from garrison_dsl.reference import Comparison, compare
 from garrison_dsl.runtime import plans
-from garrison_dsl.runtime.kernel import Kernel
+from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.runtime.timing import Calls, copies_needed, host_microseconds, microseconds
 from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
@@ -79,15 +79,18 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
     kernel, copies = Kernel(ir, cells[0].target), range(copies_needed(stored, device))
     layers = [kernel.prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies]
     held = sum(tensor.nbytes for tensor in layers[0].tensors.values())
-    rivals = _Rivals()
+    exact_weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names, exact=True)
+    exact_layer, rivals = kernel.prepare(**exact_weights), _Rivals()
     if job.workload and isinstance(w := weights["w"], QuantizedTensor):
         rivals.build(job.workload, w)
     for sizes in map(_sizes, cells):
         draws = _draws(job, cells[0], sizes, device)
         output, plan = layers[0](**draws[0]), layers[0]._plan(layers[0]._bind((), draws[0]))
-        comparison = compare(ir, bind_arguments(ir, (), {**draws[0], **weights}), output, plan.precision)
-        if not comparison.ok:
-            raise error(f"{job.name} at {sizes} gives wrong values: {comparison}", "report this, with the GPU's name")
+        comparison = _compared(layers[0], weights, draws[0], output)
+        exact = random_inputs(ir, sizes, 1, device, only=draws[0], exact=True)
+        verdict = comparison.joined(_compared(exact_layer, exact_weights, exact, exact_layer(**exact)))
+        if not verdict.ok:
+            raise error(f"{job.name} at {sizes} fails its check: {verdict}", "report this, with the GPU's name")
         ours = [partial(layer, *inputs.values()) for inputs in draws for layer in layers]
         contenders, left_out = rivals.checked(draws, output)
         contenders = {OURS: (Entry(0, comparison.relative_error), ours), **contenders}
@@ -100,6 +103,11 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
         on_own_hardware = plan.tensor_cores and not plan.request.target.assembled_for
         bound = lower_bound(plan).microseconds if on_own_hardware else None
         yield Result(job.name, sizes, entries, left_out, stored, held, plan.path, str(plan.tiling), bound)
+
+
+def _compared(layer: PreparedKernel, weights: Mapping[str, Any], inputs: Mapping[str, Any], output: Any) -> Comparison:
+    precision = layer._plan(layer._bind((), inputs)).precision
+    return compare(layer._ir, bind_arguments(layer._ir, (), {**inputs, **weights}), output, precision)
 
 
 def _sizes(cell: Request) -> dict[str, int]:

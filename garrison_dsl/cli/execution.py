@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 
 import torch
 
@@ -23,12 +24,12 @@ _EMULATE = "add --emulate to run that target's source on the CPU, or leave out -
 
 def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], arguments: argparse.Namespace) -> bool:
     """Whether the output is within the error bound."""
-    emulated = target.name if target and arguments.emulate else None
+    emulated = target if arguments.emulate else None
     device = torch.device("cpu") if emulated else device_for(target)
     if arguments.output is not None:
         check_writable(arguments.output)
+    seed = arguments.seed or 0
     if arguments.inputs is None:
-        seed = arguments.seed or 0
         inputs, origin = random_inputs(kernel, options.sizes_for(kernel, dims), seed), f"random, seed {seed}"
     else:
         inputs, origin = tensor_files.read_inputs(arguments.inputs, kernel, dims), arguments.inputs
@@ -38,12 +39,16 @@ def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], argumen
     weights = frozenset() if arguments.in_place else options.weights_of(kernel, sizes)
 
     progress(f"compiling and {'emulating' if emulated else 'running'} {kernel.name}, then the float64 reference")
-    output, plan, comparison = run_and_compare(kernel, inputs, weights, target if emulated else None)
+    output, plan, comparison = run_and_compare(kernel, inputs, weights, emulated)
 
     place = plan.request.target.name + ", emulated," * arguments.emulate
     print(options.heading(kernel, place, sizes, dims if arguments.inputs is None else sizes))
     print(f"  inputs: {origin}\n  path:   {_path(plan)}")
-    print("  result: " + str(comparison).replace(": relative", "\n  errors: relative").replace("\nthe", "\n  the"))
+    print(f"  result: {comparison.verdict}\n  errors: {comparison.figures}")
+    if arguments.inputs is None:
+        exact = compare_on_exact_inputs(kernel, sizes, seed, device, weights, emulated)
+        print(f"  exact:  {exact.verdict}" + ("" if exact.is_exact else ", but these sums round even on whole numbers"))
+        comparison = comparison.joined(exact)
     if arguments.output is not None:
         tensor_files.write_output(arguments.output, kernel.output.tensor.name, output)
         print(f"  output: {arguments.output}")
@@ -57,6 +62,19 @@ def run_and_compare(
     rest = {name: value for name, value in inputs.items() if name not in weights}
     output, plan = prepared(**rest), prepared._plan(prepared._bind((), rest))
     return output, plan, compare(kernel, bind_arguments(kernel, (), inputs), output, plan.precision)
+
+
+def compare_on_exact_inputs(
+    kernel: Kernel,
+    sizes: dict[str, int],
+    seed: int,
+    device: torch.device,
+    weights: frozenset[str],
+    emulated: Target | None,
+) -> Comparison:
+    """Warnings are left to the run on random inputs, so that they are given once."""
+    with warnings.catch_warnings(action="ignore"):
+        return run_and_compare(kernel, random_inputs(kernel, sizes, seed, device, exact=True), weights, emulated)[2]
 
 
 def machine_of(target: Target) -> Machine:

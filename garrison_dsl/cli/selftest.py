@@ -11,8 +11,6 @@ from garrison_dsl.hardware.targets import TARGETS, target_named
 from garrison_dsl.selftest.cases import FEATURES, PAIRS, SIZES
 from garrison_dsl.selftest.table import markdown
 
-NORM_LIMIT = 0.05  # loose enough for a quantized output; a second check beside the bound on each element
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help=f"one of {', '.join(TARGETS)} (default: the GPU present, else cpu)")
@@ -34,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from garrison_dsl.cli.execution import device_for, run_and_compare
+    from garrison_dsl.cli.execution import compare_on_exact_inputs, device_for, run_and_compare
     from garrison_dsl.runtime import plans
     from garrison_dsl.runtime.machine import machine_for
     from garrison_dsl.tensors import random_inputs
@@ -49,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             for case in cases
         ]
         build_all((program for plan in lowered for program in plan.all_programs), own)
+    emulated = target if arguments.emulate else None
     for case in cases:
         kernel = case.kernel
         sizes = options.sizes_for(kernel, SIZES)
@@ -56,8 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             with warnings.catch_warnings(action="ignore"):
                 inputs = random_inputs(kernel, sizes, 0, device)
-                _, plan, comparison = run_and_compare(kernel, inputs, weights, target if arguments.emulate else None)
-            passed = comparison.ok and comparison.relative_error < NORM_LIMIT
+                _, plan, comparison = run_and_compare(kernel, inputs, weights, emulated)
+            comparison = comparison.joined(compare_on_exact_inputs(kernel, sizes, 0, device, weights, emulated))
+            passed = comparison.ok
             how = plan.tensor_cores.instruction.opcode() if plan.tensor_cores else plan.path
             report = f"relative error {comparison.relative_error:.1e}  {how}" if passed else str(comparison)
         except Error as problem:

@@ -2,7 +2,7 @@
 
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.reference.allowed import allowed_precision
-from garrison_dsl.reference.comparison import Comparison, Mismatch, compare, comparer
+from garrison_dsl.reference.comparison import Comparer, Comparison, compare
 from garrison_dsl.reference.output import reference
 
-__all__ = ["Comparison", "Mismatch", "Precision", "allowed_precision", "compare", "comparer", "reference"]
+__all__ = ["Comparer", "Comparison", "Precision", "allowed_precision", "compare", "reference"]

@@ -1,33 +1,31 @@
-"""Checks an output against the reference, element by element."""
+"""Checks an output against the reference: each element against its bound, and regions against typical errors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
-from garrison_dsl.ir.expr import Encoded, Round
 from garrison_dsl.ir.kernels import Kernel
 from garrison_dsl.ir.precision import Precision
-from garrison_dsl.ir.types import FloatType
-from garrison_dsl.reference.intervals import Interval, IntervalArithmetic
-from garrison_dsl.reference.output import output_intervals
-from garrison_dsl.reference.reads import Call, empty_interval, store
-from garrison_dsl.reference.stored import stored_interval
+from garrison_dsl.reference.allowances import Allowance, allowances
+from garrison_dsl.reference.output import BoundedOutput
+from garrison_dsl.reference.reads import Call
+from garrison_dsl.reference.statistics import Region, fullest_regions
 from garrison_dsl.tensors.arguments import Bound, shape_at
 from garrison_dsl.tensors.binding import describe, holds_words, is_dense
 from garrison_dsl.tensors.bits import stored_shape
-from garrison_dsl.tensors.chunks import Chunk, chunks
-from garrison_dsl.tensors.codes import spacing
+from garrison_dsl.tensors.chunks import Chunk
 from garrison_dsl.tensors.quantized import QuantizedTensor
 from garrison_dsl.tensors.slots import Slots
 
-Intervals = Iterable[tuple[Chunk, Interval]]
+# An epilogue or an encode cannot be run backwards, so an error is measured by the intervals that it lies outside.
+# They are this many standard deviations of the sums wide. The last is every element's bound.
+DEVIATIONS = (2, 4, 8)
+_LEAST_SEEN = 0.25  # the share of the nonzero elements that the narrowest interval must tell from 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,13 @@ class Mismatch:
     got: float
     expected: float
     bound: float
+    has_wrong_scale: bool = False
+
+    def __str__(self) -> str:
+        place, values = list(self.coordinate), f"got {self.got:.9g}, expected {self.expected:.9g}"
+        if self.has_wrong_scale:
+            return f"{place}, whose scale or zero point is not one that the format's encode gives: {values}"
+        return f"{place}: {values} within {self.bound:.3g}"
 
 
 @dataclass(frozen=True)
@@ -48,120 +53,150 @@ class Comparison:
     worst: float
     max_error: float
     relative_error: float
+    regions: tuple[Region, ...]
+    is_blind: bool  # whether the bounds are too wide to tell the right output from zeros
+    is_exact: bool  # whether the inputs are such that no sum rounds
+
+    @property
+    def bad_region(self) -> Region | None:
+        return next((region for region in self.regions if region.load > 1), None)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.first is not None or self.bad_region is not None
 
     @property
     def ok(self) -> bool:
-        return self.first is None
+        return not self.is_wrong and not self.is_blind
 
     def __bool__(self) -> bool:
         return self.ok
 
+    def joined(self, on_exact_inputs: Comparison) -> Comparison:
+        """The one to report for a kernel that also ran on exact inputs, which settle what a wide bound leaves open."""
+        overrules = on_exact_inputs.is_wrong or (self.is_blind and on_exact_inputs.ok and on_exact_inputs.is_exact)
+        return on_exact_inputs if overrules and not self.is_wrong else self
+
+    @property
+    def verdict(self) -> str:
+        if self.first:
+            count = f"{self.mismatches} of {self.elements}"
+            return f"{count} elements are outside the error bound; the first is {self.first}"
+        if region := self.bad_region:
+            sizes = f"{region.size:.3g} standard deviations, where {region.limit:.3g} are allowed"
+            return f"the errors of {region.name} are larger than rounding explains: {sizes}"
+        if self.is_blind:
+            return "the error bound is too wide to tell this output from zeros"
+        return f"all {self.elements} elements are within the error bound"
+
+    @property
+    def figures(self) -> str:
+        worst = f"worst element at {self.worst:.3g} of its bound"
+        return f"relative error {self.relative_error:.2e}, largest error {self.max_error:.2e}, {worst}"
+
     def __str__(self) -> str:
-        errors = (
-            f"relative error {self.relative_error:.2e}, largest error {self.max_error:.2e}, "
-            f"worst element at {self.worst:.3g} of its bound"
+        return f"{self.verdict} ({self.figures})"
+
+
+class Comparer:
+    """Compares outputs of one call. Its sums are worked out once, and held in memory."""
+
+    def __init__(self, kernel: Kernel, bound: Bound, precision: Precision) -> None:
+        self._call = Call(kernel, bound, bounded=True)
+        self._expected = BoundedOutput(self._call, precision)
+
+    def __call__(self, output: Tensor | QuantizedTensor) -> Comparison:
+        """`output` is a tensor of the stored dtype and shape, or a quantized tensor if the output has a format."""
+        call, is_exact = self._call, self._expected.is_exact
+        _check_kind(call, output)
+        slots = call.unpacked(call.kernel.output.tensor, output)
+        actual, elements = slots.decoded(torch.float64), _Elements()
+        deviations, of_zeros = (torch.zeros_like(actual, dtype=torch.uint8) for _ in range(2))
+        is_nonzero = torch.zeros_like(actual, dtype=torch.bool)
+        for width in DEVIATIONS[-1:] if is_exact else DEVIATIONS:
+            for chunk, allowance in allowances(slots, self._expected.intervals(width)):
+                got = actual[chunk]
+                loads = allowance.loads(got)
+                deviations[chunk].masked_fill_(loads > 1, width)
+                of_zeros[chunk].masked_fill_(allowance.loads(torch.zeros_like(got)) > 1, width)
+                if width == DEVIATIONS[-1]:
+                    elements.add(chunk, allowance, got, loads)
+                    is_nonzero[chunk] = allowance.is_nonzero
+        return Comparison(
+            elements=actual.numel(),
+            mismatches=elements.mismatches,
+            first=elements.first,
+            worst=elements.worst,
+            max_error=elements.max_error,
+            relative_error=elements.relative_error,
+            regions=self._regions(deviations),
+            is_blind=self._is_blind(of_zeros, is_nonzero),
+            is_exact=is_exact,
         )
-        if (first := self.first) is None:
-            return f"all {self.elements} elements are within the error bound: {errors}"
-        return (
-            f"{self.mismatches} of {self.elements} elements are outside the error bound: {errors}\n"
-            f"the first is {list(first.coordinate)}: got {first.got:.9g}, "
-            f"expected {first.expected:.9g} within {first.bound:.3g}"
-        )
 
+    def _regions(self, deviations: Tensor) -> tuple[Region, ...]:
+        return tuple(fullest_regions(deviations, *self._expected.likeness))
 
-@dataclass(frozen=True)
-class _Allowance:
-    """`excused` marks the elements that are right although they, or their expected values, are not finite."""
-
-    expected: Tensor
-    bound: Tensor
-    excused: Tensor
+    def _is_blind(self, of_zeros: Tensor, is_nonzero: Tensor) -> bool:
+        """Zeros are put to the same test. A few narrow bounds do not make up for the rest."""
+        seen = of_zeros[is_nonzero]
+        if not len(seen):
+            return False
+        if int(seen.count_nonzero()) < _LEAST_SEEN * len(seen):
+            return True
+        return int(seen.max()) < DEVIATIONS[-1] and all(region.load <= 1 for region in self._regions(of_zeros))
 
 
 def compare(kernel: Kernel, bound: Bound, output: Tensor | QuantizedTensor, precision: Precision) -> Comparison:
-    """`output` is a tensor of the stored dtype and shape, or a quantized tensor if the kernel's output has a format."""
-    _check_output(kernel, bound, output)
-    call = Call(kernel, bound, bounded=True)
-    return _compare(call, output_intervals(call, precision), output)
+    return Comparer(kernel, bound, precision)(output)
 
 
-def comparer(kernel: Kernel, bound: Bound, precision: Precision) -> Callable[[Tensor | QuantizedTensor], Comparison]:
-    """`compare` for many outputs of one call. The reference is worked out once, and held in memory."""
-    call = Call(kernel, bound, bounded=True)
-    return partial(_compare, call, list(output_intervals(call, precision)))
+@dataclass
+class _Elements:
+    """The figures of the element-by-element test, gathered chunk by chunk."""
 
+    mismatches: int = 0
+    first: Mismatch | None = None
+    worst: float = 0.0
+    max_error: float = 0.0
+    squared_error: float = 0.0
+    squared_size: float = 0.0
 
-def _compare(call: Call, intervals: Intervals, output: Tensor | QuantizedTensor) -> Comparison:
-    slots = call.unpacked(call.kernel.output.tensor, output)
-    actual = slots.decoded(torch.float64)
-    mismatches, first, worst, max_error, squared_error, squared_size = 0, None, 0.0, 0.0, 0.0, 0.0
-    for chunk, allowance in _allowances(call, slots, actual, intervals):
-        got, expected, limit = torch.broadcast_tensors(actual[chunk], allowance.expected, allowance.bound)
-        finite = got.isfinite() & expected.isfinite()
-        errors = (got - expected).abs().where(finite, 0.0)
-        ratios = (errors / limit).nan_to_num(math.inf, posinf=math.inf).where(errors > 0, 0.0)
-        ratios = ratios.where(finite | allowance.excused, math.inf)
-        bad = ratios > 1
-        mismatches += int(bad.sum())
-        if mismatches and first is None:
+    def add(self, chunk: Chunk, allowance: Allowance, got: Tensor, loads: Tensor) -> None:
+        wrong_scale = torch.as_tensor(allowance.wrong_scale, device=got.device).expand_as(got)
+        bad, errors = (loads > 1) | wrong_scale, allowance.errors(got)
+        expected, bound = allowance.expected.expand_as(got), allowance.bound.expand_as(got)
+        self.mismatches += int(bad.sum())
+        if self.mismatches and self.first is None:
             inside = tuple(bad.nonzero()[0].tolist())
             coordinate = tuple(part.start + offset for part, offset in zip(chunk, inside))
-            first = Mismatch(coordinate, float(got[inside]), float(expected[inside]), float(limit[inside]))
-        worst, max_error = max(worst, float(ratios.max())), max(max_error, float(errors.max()))
-        squared_error += float(errors.square().sum())
-        squared_size += float(expected.where(finite, 0.0).square().sum())
-    relative = math.sqrt(squared_error / squared_size) if squared_size else math.inf if squared_error else 0.0
-    return Comparison(actual.numel(), mismatches, first, worst, max_error, relative)
+            values = (float(each[inside]) for each in (got, expected, bound))
+            self.first = Mismatch(coordinate, *values, has_wrong_scale=bool(wrong_scale[inside]))
+        self.worst, self.max_error = max(self.worst, float(loads.max())), max(self.max_error, float(errors.max()))
+        self.squared_error += float(errors.square().sum())
+        self.squared_size += float(expected.where(got.isfinite() & expected.isfinite(), 0.0).square().sum())
+
+    @property
+    def relative_error(self) -> float:
+        if self.squared_size:
+            return math.sqrt(self.squared_error / self.squared_size)
+        return math.inf if self.squared_error else 0.0
 
 
-def _check_output(kernel: Kernel, bound: Bound, output: object) -> None:
-    format, shape = kernel.output.tensor.format, shape_at(kernel.output.tensor, bound.sizes)
+def _check_kind(call: Call, output: object) -> None:
+    kernel = call.kernel
+    format, shape = kernel.output.tensor.format, shape_at(kernel.output.tensor, call.sizes)
     if format.element is None:
         wanted = f"{format.name}{list(shape)}"
         fits = isinstance(output, QuantizedTensor) and (output.format._ir, output.shape) == (format, shape)
     else:
         field = format.paths[""].field
-        words = stored_shape(Slots(format, shape, bound.device).storage, field)
+        words = stored_shape(Slots(format, shape, call.device).storage, field)
         wanted = f"{field.word}{list(words)}"
         fits = is_dense(output) and holds_words(output, field.word) and tuple(output.shape) == words
     if not fits:
         found = repr(output) if isinstance(output, QuantizedTensor) else describe(output)
         message = f"the output of '{kernel.name}' must be {wanted}, but it is {found}"
         raise error(message, "give what the kernel returns for these arguments", kernel.output.tensor.span)
-
-
-def _allowances(call: Call, slots: Slots, actual: Tensor, intervals: Intervals) -> Iterator[tuple[Chunk, _Allowance]]:
-    element = slots.format.element
-    if isinstance(element, FloatType) and element.bits > 8:
-        for chunk, source in intervals:
-            yield chunk, _after_overflowing(source, element, actual[chunk])
-    elif element is not None:
-        for chunk, source in intervals:
-            stored = IntervalArithmetic(call.plain).apply(Round(element, Encoded()), [source])
-            yield chunk, _after_saturating(source, stored.map(Tensor.double), actual[chunk])
-    elif actual.numel():
-        # Scales join elements of different chunks.
-        source = empty_interval(slots.shape, call.device)
-        for chunk, part in intervals:
-            store(source, chunk, part)
-        stored = stored_interval(source, slots, trust_scales=True)
-        for chunk in chunks(slots.shape, call.device):
-            yield chunk, _after_saturating(source[chunk], stored[chunk], actual[chunk])
-
-
-def _after_overflowing(source: Interval, element: FloatType, got: Tensor) -> _Allowance:
-    radius = source.radius
-    half_ulp = spacing(source.value.abs() + radius, element) / 2
-    overflow = element.largest + math.ldexp(1, math.frexp(element.largest)[1] - element.man - 2)
-    overflowed = ((got == math.inf) & (source.high >= overflow)) | ((got == -math.inf) & (source.low <= -overflow))
-    excused = overflowed | source.unbounded | (~got.isfinite() & ~source.value.isfinite())
-    return _Allowance(source.value, (radius + half_ulp).where(source.value.isfinite(), 0.0), excused)
-
-
-def _after_saturating(source: Interval, stored: Interval, got: Tensor) -> _Allowance:
-    # Storing may turn a NaN or an infinity into a number, and spread a NaN over a block.
-    expected = source.value.where(source.value.isfinite() & stored.value.isfinite(), stored.value)
-    bound = torch.maximum((stored.low - expected).abs(), (stored.high - expected).abs())
-    excused = source.unbounded | stored.unbounded | (~got.isfinite() & ~expected.isfinite())
-    return _Allowance(expected, bound, excused)
+    if isinstance(output, Tensor | QuantizedTensor) and output.device.type == "meta":
+        raise error("an output on the meta device has no values to check", "give what the kernel returned")

@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from garrison_dsl.ir.expr import Bitcast, Expr, Op, Round
+from garrison_dsl.ir.expr import COMPARISONS, Bitcast, Expr, Op, Round
 from garrison_dsl.ir.types import FLOAT32
 from garrison_dsl.tensors.chunks import Chunk
 from garrison_dsl.tensors.evaluation import APPROXIMATED, PlainArithmetic
@@ -110,6 +110,9 @@ class IntervalArithmetic:
 
         a, b = operands[0], operands[-1]
         match node:
+            case Op(name, (left, right)) if name in COMPARISONS and left == right:
+                # Both sides are one number, however wide its interval: `x == x` only asks whether it is a NaN.
+                return unless(a.unbounded, (at(a.value, a.value),) * 2, 0, 1)
             case Op("-"):
                 return at(a.low, b.high), at(a.high, b.low)
             case Op("neg"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from garrison_dsl.ir.expr import Expr, Op
-from garrison_dsl.tensors.evaluation import PlainArithmetic
+from garrison_dsl.tensors.evaluation import APPROXIMATED, PlainArithmetic
 
 _TRACKED = ("+", "-", "*", "/", "neg", "abs")
 
@@ -25,9 +25,12 @@ class Sized:
         return self.value.double().abs() if self.uncancelled is None else self.uncancelled
 
 
-@dataclass(frozen=True)
+@dataclass
 class MagnitudeArithmetic:
+    """`is_dyadic` stays true until it meets a step that may round even though its result is a small whole number."""
+
     plain: PlainArithmetic
+    is_dyadic: bool = True
 
     def exact(self, value: Tensor) -> Sized:
         return Sized(value)
@@ -39,6 +42,11 @@ class MagnitudeArithmetic:
         value = self.plain.apply(node, [operand.value for operand in operands])
         if node.integer or not isinstance(node, Op):
             return Sized(value)
+        if self.is_dyadic and node.name == "/":
+            # `q / 127 * s` may be computed as `q * (s / 127)`.
+            self.is_dyadic = bool((operands[1].value.double().abs().frexp().mantissa == 0.5).all())
+        elif node.name in APPROXIMATED and not (node.name == "exp2" and node.args[0].integer):
+            self.is_dyadic = False
         if node.name in ("+", "-"):
             return Sized(value, operands[0].magnitude + operands[1].magnitude)
         if all(operand.uncancelled is None for operand in operands):

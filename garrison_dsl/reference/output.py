@@ -1,8 +1,9 @@
-"""The value of a kernel's output before it is rounded or encoded."""
+"""The value of a kernel's output before it is rounded or encoded, and the intervals around it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def reference(kernel: Kernel, bound: Bound) -> Tensor:
     """In float64, on the tensors' device (on the CPU for Metal). `let` tensors are encoded as the language says."""
     call = Call(kernel, bound, bounded=False)
     value = hoist_constant_factors(kernel.output.value)
-    sums = {node: evaluate_sum(call, node, None)[0] for node in walk(value) if isinstance(node, Sum)}
+    sums = {node: evaluate_sum(call, node, None).value for node in walk(value) if isinstance(node, Sum)}
     result = torch.empty(shape_at(kernel.output.tensor, call.sizes), dtype=torch.float64, device=call.device)
     for chunk in chunks(result.shape, call.device):
         evaluate = Reads(call, call.positions(kernel.output, chunk), call.plain)
@@ -31,16 +32,24 @@ def reference(kernel: Kernel, bound: Bound) -> Tensor:
     return result
 
 
-def output_intervals(call: Call, precision: Precision) -> Iterator[tuple[Chunk, Interval]]:
-    """Chunk by chunk, what a float32 epilogue may make of sums that are as precise as `precision` says."""
-    output = call.kernel.output
-    value = hoist_constant_factors(output.value)
-    sums = {node: evaluate_sum(call, node, precision) for node in walk(value) if isinstance(node, Sum)}
-    for chunk in chunks(shape_at(output.tensor, call.sizes), call.device):
-        evaluate = IntervalReads(call, call.positions(output, chunk))
-        for node, (total, radius) in sums.items():
-            assert radius is not None
-            middle = total[chunk]
-            margin = radius[chunk].where(middle.isfinite(), 0.0)
-            evaluate.define(node, Interval(middle, middle - margin, middle + margin).rounded())
-        yield chunk, evaluate(value).map(Tensor.double)
+class BoundedOutput:
+    """The sums of a call, with the errors that `precision` allows them."""
+
+    def __init__(self, call: Call, precision: Precision) -> None:
+        self._call, self._value = call, hoist_constant_factors(call.kernel.output.value)
+        self.sums = {node: evaluate_sum(call, node, precision) for node in walk(self._value) if isinstance(node, Sum)}
+        totals = self.sums.values()
+        self.is_exact = not any(total.errors and total.errors.worst.any() for total in totals)
+        self.likeness = tuple(max((total.likeness[side] for total in totals), default=0.0) for side in range(2))
+
+    def intervals(self, deviations: float) -> Iterator[tuple[Chunk, Interval]]:
+        """Chunk by chunk, what a float32 epilogue may make of sums that are off by so many standard deviations."""
+        call, output = self._call, self._call.kernel.output
+        for chunk in chunks(shape_at(output.tensor, call.sizes), call.device):
+            evaluate = IntervalReads(call, call.positions(output, chunk))
+            for node, total in self.sums.items():
+                assert total.errors
+                middle, radius = total.value[chunk], total.errors.map(itemgetter(chunk)).radius(deviations)
+                margin = radius.where(middle.isfinite(), 0.0)
+                evaluate.define(node, Interval(middle, middle - margin, middle + margin).rounded())
+            yield chunk, evaluate(self._value).map(Tensor.double)

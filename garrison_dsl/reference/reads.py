@@ -72,7 +72,7 @@ class Call:
             source = empty_interval(shape, self.device)
             for chunk in chunks(shape, self.device):
                 store(source, chunk, IntervalReads(self, self.positions(let, chunk))(let.value))
-            allowed = stored_interval(source, self.slots[name], trust_scales=False)
+            allowed, _ = stored_interval(source, self.slots[name], own_scales=False)
             self.doubts[name] = Interval(self.slots[name].decoded(torch.float64), allowed.low, allowed.high)
 
     def _is_reproducible(self, value: Expr) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from garrison_dsl.ir.expr import Encoded, Expr, FieldValue, Reduce, Round, walk
 from garrison_dsl.reference.intervals import Interval, IntervalArithmetic
@@ -11,13 +12,16 @@ from garrison_dsl.tensors.encoding import Reduction, assignments
 from garrison_dsl.tensors.evaluation import PlainArithmetic
 from garrison_dsl.tensors.slots import Elements, Slots
 
+_SCALE_SLACK = 2.0**-16  # a float32 mean is added up in an order that the language leaves open
 
-def stored_interval(source: Interval, slots: Slots, trust_scales: bool) -> Interval:
+
+def stored_interval(source: Interval, slots: Slots, own_scales: bool) -> tuple[Interval, Tensor]:
     """The decoded values that `encode` can lead to, by running it on intervals.
 
-    With `trust_scales`, a shared field of `slots` that `encode` could have given is taken as it is, so that the
-    result reflects the tensor's own scales. One that `encode` could not have given is replaced by the right one.
+    With `own_scales`, the shared fields of `slots` are taken as they are, so that the result reflects the tensor's own
+    scales. The mask marks the elements under one that `encode` could not have given.
     """
+    wrong = torch.zeros(slots.shape, dtype=torch.bool, device=slots.device)
     encoding = _IntervalEncoding(slots, source)
     positions = coordinates(whole(slots.shape), slots.device)
     decoding = Elements(slots, positions, IntervalArithmetic(PlainArithmetic(torch.float64, slots.device)))
@@ -30,13 +34,17 @@ def stored_interval(source: Interval, slots: Slots, trust_scales: bool) -> Inter
             allowed = allowed.map(lambda values, top=slots.bounds[name] - 1: values.clamp(0, top))
         if _uses_any(assignment.value, per_element):
             per_element.add(field)
-        elif trust_scales:
+        elif own_scales:
             own = encoding.stored_value(name)
-            trusted = own.where((allowed.low <= own) & (own <= allowed.high), allowed.value)
-            allowed = Interval(trusted, trusted, trusted)
+            slack = _SCALE_SLACK * allowed.value.abs()
+            fits = (allowed.low - slack <= own) & (own <= allowed.high + slack)
+            fits |= (own.isnan() & allowed.value.isnan()) | encoding(assignment.value).unbounded
+            # Zeros mean the same under any finite scale.
+            wrong |= ~fits & ~((source.value == 0) & own.isfinite())
+            allowed = Interval(own, own, own)
         encoding.define(field, allowed)
         decoding.define(field, allowed)
-    return decoding(slots.format.decode).map(lambda values: values.double().expand(slots.shape))
+    return decoding(slots.format.decode).map(lambda values: values.double().expand(slots.shape)), wrong
 
 
 class _IntervalEncoding(Elements[Interval]):
@@ -50,7 +58,7 @@ class _IntervalEncoding(Elements[Interval]):
             return super().leaf(expr)
         slot = self.slot(expr.field)
 
-        def reduced(values: torch.Tensor) -> torch.Tensor:
+        def reduced(values: Tensor) -> Tensor:
             reduction = Reduction(self.slots, expr)
             reduction.add(whole(self.slots.shape), values)
             return reduction.result(torch.float64).take(slot)

@@ -1,4 +1,4 @@
-"""Evaluates a sum, and its error bound, as matrix products in float64."""
+"""Evaluates a sum, and its errors, as matrix products in float64."""
 
 from __future__ import annotations
 
@@ -13,26 +13,22 @@ from garrison_dsl.ir.expr import Expr, Index, Op, Read, Real, Sum, chain, consta
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.reference.magnitudes import MagnitudeArithmetic, magnitude_covers
 from garrison_dsl.reference.reads import Call, IntervalReads, Reads
+from garrison_dsl.reference.rounding import Errors, Operand, product_errors
 from garrison_dsl.tensors.arguments import shape_at
 from garrison_dsl.tensors.chunks import chunks, coordinates, whole
 
 _BLOCK_ELEMENTS = 1 << 25
-_OWN_ERROR = 2.0**-45  # of the reference's float64 sums, relative to sum |a * b|
 
 Factor = tuple[str, Expr]  # "*" or "/", and the operand
 
 
 @dataclass(frozen=True)
-class _Side:
-    """One operand, with the summed index last. `slack` is an absolute error that `magnitude` does not explain."""
+class Total:
+    """A sum in the output's shape. `likeness` is that of the rows of A, and of the rows of B."""
 
     value: Tensor
-    magnitude: Tensor | None
-    slack: Tensor | None
-
-    def __getitem__(self, rows: Tensor | slice) -> _Side:
-        magnitude, slack = (None if matrix is None else matrix[rows] for matrix in (self.magnitude, self.slack))
-        return _Side(self.value[rows], magnitude, slack)
+    errors: Errors | None
+    likeness: tuple[float, float]
 
 
 def hoist_constant_factors(root: Expr) -> Expr:
@@ -56,8 +52,13 @@ def operands_of(node: Sum, column: str) -> tuple[Expr, Expr]:
     return left, _product([factor for factor in factors if column in factor[1].indices])
 
 
-def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> tuple[Tensor, Tensor | None]:
-    """The sum in the output's shape and, given a precision, how far it may be off. Its factors must be hoisted."""
+def _has_constant_factors(root: Expr) -> bool:
+    sums = (node for node in walk(root) if isinstance(node, Sum))
+    return any(node.index not in factor.indices for node in sums for _, factor in _factors(node.body))
+
+
+def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> Total:
+    """The sum and, given a precision, how far it may be off. Its factors must be hoisted."""
     output = call.kernel.output
     shape, (*outer, column) = shape_at(output.tensor, call.sizes), output.indices
     row_shape = [size if name in node.indices else 1 for name, size in zip(outer, shape)]
@@ -67,23 +68,30 @@ def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> tuple[Te
 
     count, bounded = math.prod(row_shape), precision is not None
     value = torch.zeros(count, shape[-1], dtype=torch.float64, device=call.device)
-    radius = torch.zeros_like(value) if bounded else None
-    if value.numel():
-        a = _side(call, node, left, rows, count, bounded)
-        width = max(_BLOCK_ELEMENTS // max(a.value.shape[1], 1), 1)
+    errors = Errors(value, value, value).map(torch.zeros_like) if bounded else None
+    row_likeness = column_likeness = 0.0
+    if value.numel() and constant(node.size, call.sizes):
+        a = _operand(call, node, left, rows, count, bounded)
+        width = max(_BLOCK_ELEMENTS // max(a.value.shape), 1)
         for members, example in _row_groups(call, right, rows, count):
             group = a[members]
             for start in range(0, shape[-1], width):
                 columns = torch.arange(start, min(start + width, shape[-1]), device=call.device)
-                b = _side(call, node, right, {**example, Index(column): columns}, len(columns), bounded)
-                value[members, start : start + width] = group.value @ b.value.T
-                if radius is not None and precision is not None:
-                    radius[members, start : start + width] = _radius(group, b, precision)
+                b = _operand(call, node, right, {**example, Index(column): columns}, len(columns), bounded)
+                block = members, slice(start, start + width)
+                value[block] = product = group.value @ b.value.T
+                if errors is not None and precision is not None:
+                    part = product_errors(group, b, product, precision)
+                    errors.worst[block], errors.deviation[block] = part.worst, part.deviation
+                    errors.bias[block] = part.bias
+                    if start == 0 or len(columns) == width:  # a few last columns say nothing of the rest
+                        column_likeness = max(column_likeness, b.likeness)
+        row_likeness = a.likeness if bounded else 0.0
 
     def spread(matrix: Tensor) -> Tensor:
         return matrix.reshape(*row_shape, shape[-1]).expand(shape)
 
-    return spread(value), None if radius is None else spread(radius)
+    return Total(spread(value), errors and errors.map(spread), (row_likeness, column_likeness))
 
 
 def _factors(expr: Expr, operation: str = "*") -> Iterator[Factor]:
@@ -137,37 +145,27 @@ def _row_groups(
         yield members, {index: positions[members[:1]].reshape(()) for index, positions in rows.items()}
 
 
-def _side(call: Call, node: Sum, expr: Expr, rows: Mapping[Expr, Tensor], count: int, bounded: bool) -> _Side:
-    """`rows` gives each index one position per row, or a single position."""
-    shape = (count, constant(node.size, call.sizes))
+def _operand(call: Call, node: Sum, expr: Expr, rows: Mapping[Expr, Tensor], count: int, bounded: bool) -> Operand:
+    """`rows` gives each index one position per row, or a single position. Only a `bounded` one has magnitudes."""
+    shape, arithmetic = (count, constant(node.size, call.sizes)), MagnitudeArithmetic(call.plain)
     value = torch.empty(shape, dtype=torch.float64, device=call.device)
-    magnitude = torch.empty_like(value) if bounded else None
+    magnitude = torch.empty_like(value) if bounded else value
     slack = torch.empty_like(value) if bounded and _needs_intervals(call, expr) else None
     for chunk in chunks(shape, call.device):
         positions = {index: each[chunk[0], None] if each.dim() else each for index, each in rows.items()}
         positions[Index(node.index)] = coordinates(chunk, call.device)[1]
-        number = Reads(call, positions, MagnitudeArithmetic(call.plain))(expr)
+        number = Reads(call, positions, arithmetic)(expr)
         value[chunk] = number.value
-        if magnitude is not None:
+        if bounded:
             magnitude[chunk] = number.magnitude
         if slack is not None:
             slack[chunk] = IntervalReads(call, positions)(expr).radius
-    return _Side(value, magnitude, slack)
+    # A kernel may apply a constant factor before it adds, and then the products are not those seen here.
+    may_be_exact = arithmetic.is_dyadic and not _has_constant_factors(call.kernel.output.value)
+    return Operand(value, magnitude, slack, may_be_exact)
 
 
 def _needs_intervals(call: Call, expr: Expr) -> bool:
     tensors = {node.tensor for node in walk(expr) if isinstance(node, Read)}
     nodes = walk(expr, *(call.slots[name].format.decode for name in tensors))
     return bool(tensors & call.doubts.keys()) or not all(magnitude_covers(node) for node in nodes)
-
-
-def _radius(a: _Side, b: _Side, precision: Precision) -> Tensor:
-    assert a.magnitude is not None and b.magnitude is not None
-    radius = (precision.relative + _OWN_ERROR) * (a.magnitude @ b.magnitude.T)
-    radius += precision.underflow * (a.magnitude.sum(1)[:, None] + b.magnitude.sum(1))
-    growth = 1 + precision.relative
-    if a.slack is not None:
-        radius += growth * a.slack @ (b.magnitude if b.slack is None else b.magnitude + b.slack).T
-    if b.slack is not None:
-        radius += growth * a.magnitude @ b.slack.T
-    return radius.nan_to_num(math.inf, posinf=math.inf)

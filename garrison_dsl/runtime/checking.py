@@ -15,9 +15,12 @@ from garrison_dsl.tensors import Bound
 
 def check_output(kernel: Kernel, bound: Bound, output: Any, precision: Precision) -> None:
     comparison = compare(kernel, bound, output, precision)
-    if not comparison.ok:
+    if comparison.is_wrong:
         fix = "make sure that it was computed from these arguments; `reference` gives the expected values"
         raise error(f"the output of '{kernel.name}' is wrong: {comparison}", fix)
+    if comparison.is_blind:
+        fix = "check it on inputs whose products cancel less, or on small whole numbers, whose sums are exact"
+        raise error(f"the output of '{kernel.name}' cannot be checked on these arguments: {comparison}", fix)
 
 
 def original_of(argument: Any, is_packed: bool) -> Callable[[], Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,7 +11,7 @@ import torch
 
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
-from garrison_dsl.reference import Comparison, comparer
+from garrison_dsl.reference import Comparer, Comparison
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine
@@ -20,9 +21,9 @@ from garrison_dsl.tensors import Format, QuantizedTensor, bind_arguments, random
 
 
 class Trial:
-    def __init__(self, machine: Machine, request: Request) -> None:
+    def __init__(self, machine: Machine, request: Request, exact: bool = False) -> None:
         kernel, self._machine = request.kernel, machine
-        inputs = random_inputs(kernel, {**request.sizes, **request.expected_sizes}, 0, machine.device)
+        inputs = random_inputs(kernel, {**request.sizes, **request.expected_sizes}, 0, machine.device, exact=exact)
         self._bound, self._values = bind_arguments(kernel, (), inputs), Values()
         for name, value in inputs.items():
             add_value(self._values, name, value)
@@ -36,7 +37,11 @@ class Trial:
         return plans.emitted(self.request, tiling)
 
     def check(self, tiling: Tiling | None = None) -> Comparison:
-        return self._compare(self._run(self._call(tiling), self._copies[0]))
+        """On the random values, and then on exact ones."""
+        comparison = self._compare_at(tiling)
+        if comparison.is_wrong or self._exact is None:
+            return comparison
+        return comparison.joined(self._exact._compare_at(tiling))
 
     def calls(self, tiling: Tiling) -> list[Callable[[], object]]:
         """The same call on enough copies of the packed weights to keep them out of L2."""
@@ -50,10 +55,20 @@ class Trial:
         """On values of its own, since a call leaves its output and scratch memory among them."""
         return call({**self._values, **packed})
 
+    def _compare_at(self, tiling: Tiling | None) -> Comparison:
+        return self._compare(self._run(self._call(tiling), self._copies[0]))
+
     @cached_property
-    def _compare(self) -> Callable[[torch.Tensor | QuantizedTensor], Comparison]:
+    def _exact(self) -> Trial | None:
+        """None if whole numbers need another recipe, and so would check another kernel."""
+        with warnings.catch_warnings(action="ignore"):
+            exact = Trial(self._machine, self.request, exact=True)
+        return exact if exact.is_alike else None
+
+    @cached_property
+    def _compare(self) -> Comparer:
         """Every tiling has the same error bound."""
-        return comparer(self.request.kernel, self._bound, self.plan().precision)
+        return Comparer(self.request.kernel, self._bound, self.plan().precision)
 
     def _call(self, tiling: Tiling | None) -> Call:
         return Call(

@@ -36,7 +36,7 @@ def random_quantized(
     if format.encode is not None:
         return Format(format).quantize(torch.randn(shape, generator=generator, device=generator.device)).to(device)
     exponent = min(_SCALE_EXPONENTS, key=lambda each: _distance_from_one(format, shape, each))
-    drawer = _CodeDrawer(Slots(format, shape, generator.device), exponent, generator)
+    drawer = CodeDrawer(Slots(format, shape, generator.device), exponent, generator)
     drawer.fill()
     drawer.redraw_outliers()
     return QuantizedTensor(Format(format), drawer.slots.packed(), shape).to(device)
@@ -48,21 +48,21 @@ def _distance_from_one(format: formats.Format, shape: Sequence[int], exponent: i
     # The format may have no meaning at another value of a size that it uses.
     used = sizes_in(*format_expressions(format))
     small = [size if name.name in used else min(size, _PROBE_SIZE) for name, size in zip(format.sizes, own)]
-    drawer = _CodeDrawer(Slots(format, small, torch.device("cpu")), exponent, torch.Generator().manual_seed(0))
+    drawer = CodeDrawer(Slots(format, small, torch.device("cpu")), exponent, torch.Generator().manual_seed(0))
     drawer.fill()
     values = drawer.slots.decoded(torch.float32).abs()
     values = values[values.isfinite() & (values > 0)]
     return abs(math.log2(values.median())) if len(values) else math.inf
 
 
-class _CodeDrawer:
+class CodeDrawer:
     """The fields with a slot for each element are the cores. Floats in any other field count as scales."""
 
     def __init__(self, slots: Slots, scale_exponent: int, generator: torch.Generator) -> None:
-        self.slots, self._scale, self._generator = slots, 2.0**scale_exponent, generator
+        self.slots, self._scale, self.generator = slots, 2.0**scale_exponent, generator
         self._format = slots.format
         most = max(map(slots.count, self._format.paths))
-        self._cores = [name for name in self._format.paths if slots.count(name) >= min(most, math.prod(slots.shape))]
+        self.cores = [name for name in self._format.paths if slots.count(name) >= min(most, math.prod(slots.shape))]
 
     def fill(self) -> None:
         for name in self._format.paths:
@@ -72,7 +72,7 @@ class _CodeDrawer:
                 continue
             codes = self.slots.codes[name] = self.slots.zero_codes(name)
             for (part,) in chunks([count], self.slots.device):
-                codes[part] = self._draw(name, part.stop - part.start)
+                codes[part] = self.draw(name, part.stop - part.start)
 
     def redraw_outliers(self) -> None:
         """Codes that are harmless alone can combine to a NaN or a huge value, as when bit planes form a float."""
@@ -86,25 +86,25 @@ class _CodeDrawer:
                 if not outliers.any():
                     break
                 for name in free:
-                    if name in self._cores or attempt >= _REDRAWS:
+                    if name in self.cores or attempt >= _REDRAWS:
                         slot = elements.slot(name).expand_as(outliers)[outliers].unique()
-                        slots.codes[name][slot] = self._draw(name, len(slot))
+                        slots.codes[name][slot] = self.draw(name, len(slot))
 
     def _equal_groups(self, name: str) -> Tensor:
         element = self._format.paths[name].field.type
         matrices = math.prod(self.slots.shape[: self.slots.leading])
         count = self.slots.count(name) // matrices
-        order = torch.rand(matrices, count, generator=self._generator, device=self.slots.device).argsort(1)
+        order = torch.rand(matrices, count, generator=self.generator, device=self.slots.device).argsort(1)
         groups = min(self.slots.bounds[name], int(element.largest) + 1)
         return round_to_codes(order.flatten() * groups // count, element)
 
-    def _draw(self, name: str, count: int) -> Tensor:
-        element, generator, device = self._format.paths[name].field.type, self._generator, self.slots.device
+    def draw(self, name: str, count: int) -> Tensor:
+        element, generator, device = self._format.paths[name].field.type, self.generator, self.slots.device
         if element.bits <= 8:
-            allowed = self._allowed_codes(name)
+            allowed = self.allowed_codes(name)
             return allowed[torch.randint(len(allowed), [count], generator=generator, device=device)]
         if isinstance(element, FloatType):
-            if name in self._cores:
+            if name in self.cores:
                 return round_to_codes(torch.randn(count, generator=generator, device=device), element)
             return round_to_codes((torch.rand(count, generator=generator, device=device) + 0.5) * self._scale, element)
         if self._is_taken_apart(name):
@@ -113,7 +113,7 @@ class _CodeDrawer:
             return octets.view(code_dtype(element.bits))
         return round_to_codes(torch.randint(1, 16, [count], generator=generator, device=device), element)
 
-    def _allowed_codes(self, name: str) -> Tensor:
+    def allowed_codes(self, name: str) -> Tensor:
         """The codes of a narrow field for which every float made from that field alone is moderate."""
         element, device = self._format.paths[name].field.type, self.slots.device
         field, codes = FieldValue(name, element), torch.arange(1 << element.bits, device=device).to(torch.uint8)
@@ -122,12 +122,12 @@ class _CodeDrawer:
         for node in walk(self._format.decode):
             if _makes_float(node) and _variables(node) == {field}:
                 sizes = evaluate(node).abs()
-                if name in self._cores:
+                if name in self.cores:
                     excess = (sizes / _LARGEST_CORE).clamp(min=1).log2()
                 else:
                     excess = (sizes / self._scale).log2().abs()
                 excess = excess.nan_to_num(math.inf)
-                moderate = keep & (excess <= excess.min() + (0 if name in self._cores else 1))
+                moderate = keep & (excess <= excess.min() + (0 if name in self.cores else 1))
                 keep = moderate if moderate.any() else keep
         return codes[keep]
 

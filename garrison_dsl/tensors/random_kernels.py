@@ -16,6 +16,7 @@ from garrison_dsl.language import check_kernel_at
 from garrison_dsl.tensors.arguments import Value, shape_at
 from garrison_dsl.tensors.chunks import working_device
 from garrison_dsl.tensors.codes import round_to_codes, values_of
+from garrison_dsl.tensors.exact_formats import exact_quantized
 from garrison_dsl.tensors.random_formats import random_quantized
 from garrison_dsl.tensors.slots import Slots
 
@@ -29,8 +30,12 @@ def random_inputs(
     seed: int = 0,
     device: torch.device | str = "cpu",
     only: Collection[str] | None = None,
+    exact: bool = False,
 ) -> dict[str, Value]:
-    """A value for each argument; those without sizes are Python numbers. The draw depends on the kind of device."""
+    """A value for each argument; those without sizes are Python numbers. The draw depends on the kind of device.
+
+    With `exact`, the values are small whole numbers wherever the formats have them, so that the sums do not round.
+    """
     check_kernel_at(kernel, sizes)
     uses, seeds = _Uses(kernel, sizes), random.Random(seed)
     inputs: dict[str, Value] = {}
@@ -39,10 +44,12 @@ def random_inputs(
         if only is not None and argument.name not in only:
             continue
         if element is None:
-            inputs[argument.name] = random_quantized(argument.format, shape, own_seed, device)
+            quantized = exact_quantized if exact else random_quantized
+            inputs[argument.name] = quantized(argument.format, shape, own_seed, device)
             continue
         generator = torch.Generator(working_device(torch.device(device))).manual_seed(own_seed)
-        codes = round_to_codes(_draw(argument, element, math.prod(shape), uses, generator), element)
+        draw = _draw_whole if exact and argument.name not in {*uses.positions, *uses.ids} else _draw
+        codes = round_to_codes(draw(argument, element, math.prod(shape), uses, generator), element)
         if shape:
             slots = Slots(argument.format, shape, codes.device)
             slots.codes[""] = codes
@@ -53,13 +60,23 @@ def random_inputs(
 
 
 class _Uses:
-    """By argument: the positions that its segments cover, the ids that it may hold, and whether it must be positive."""
+    """By argument: the positions that its segments cover, the ids that it may hold, and whether it must be positive.
+
+    `full_scale` is the size at which it is quantized on the fly without loss, such as 127 for int8 and 7 for E4M3.
+    """
 
     def __init__(self, kernel: Kernel, sizes: Mapping[str, int]) -> None:
         self._kernel, self._sizes = kernel, sizes
         self.positions: dict[str, int] = {}
         self.ids: dict[str, int] = {}
         self.positive: set[str] = set()
+        self.full_scale: dict[str, int] = {}
+        for let in kernel.lets:
+            format = let.tensor.format
+            narrow = [path.field.type for path in format.paths.values() if path.field.type.bits <= 8]
+            if format.element is None:
+                size = math.prod(_odd_part(each.largest) for each in narrow)
+                self.full_scale |= {read.tensor: size for read in _outer_reads(let.value) if 1 < size < 128}
         for definition in (*kernel.lets, kernel.output):
             extents = dict(self._index_extents(definition))
             for node in walk(definition.value):
@@ -129,6 +146,22 @@ def _draw(argument: Tensor, element: ElementType, count: int, uses: _Uses, gener
         return torch.where(_all_but(_UNROUTED_SHARE, count, generator), ids, -1) if element.signed else ids
     low, high = (element.lowest, element.largest) if element.bits <= 8 else (max(element.lowest, -16), 16)
     return integers(min(1, high) if name in uses.positive else low, high)
+
+
+def _draw_whole(
+    argument: Tensor, element: ElementType, count: int, uses: _Uses, generator: torch.Generator
+) -> torch.Tensor:
+    """None is 0, so that every code of the other operand counts in every row."""
+    full_scale = uses.full_scale.get(argument.name) if element.bits > 8 else None
+    sizes = [full_scale] if full_scale else [1, 2]
+    signs = (1,) if argument.name in uses.positive or element.lowest >= 0 else (1, -1)
+    numbers = torch.tensor([sign * size for sign in signs for size in sizes], device=generator.device)
+    return numbers[torch.randint(len(numbers), [count], generator=generator, device=generator.device)]
+
+
+def _odd_part(number: float) -> int:
+    numerator = abs(number).as_integer_ratio()[0] or 1
+    return numerator // (numerator & -numerator)
 
 
 def _all_but(share: float, count: int, generator: torch.Generator, skipped: int = 0) -> torch.Tensor:

@@ -108,7 +108,7 @@ def test_cancellation_in_a_decode_widens_the_bound():
     w = format.bind({"weight": codes, "scales": scales, "biases": biases}, (1, 32))
     bound = bind_arguments(kernel, [torch.ones(1, 32).half(), w], {})
     in_half = (15 * scales + biases).float() * 32 / 8
-    assert in_half != reference(kernel, bound) and compare(kernel, bound, in_half, HALF).ok
+    assert in_half != reference(kernel, bound) and not compare(kernel, bound, in_half, HALF).is_wrong
 
 
 def test_underflow_is_allowed_only_if_declared():

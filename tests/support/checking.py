@@ -53,7 +53,7 @@ class Outcome:
 
 
 def check(kernel, inputs, prepare=(), tiling=None, prepared=None):
-    """Fails unless every element is within the plan's bound. `tiling` picks from the ranked tilings."""
+    """Fails unless the output passes the comparison at the plan's precision. `tiling` picks from the ranked tilings."""
     prepared = prepared or kernel.prepare(**{name: inputs[name] for name in prepare})
     rest = {name: value for name, value in inputs.items() if name in prepared._open}
     bound = prepared._bind((), rest)
@@ -72,13 +72,10 @@ def check(kernel, inputs, prepare=(), tiling=None, prepared=None):
 
 
 def check_random(place, text, sizes, prepare=("w",), seed=0, tiling=None):
+    """On random inputs, whose outcome it gives, and on exact ones."""
     kernel = kernel_on(place, text)
-    inputs = moved(random_inputs(kernel._ir, sizes, seed), place)
-    outcome = check(kernel, inputs, prepare, tiling)
-    # The bound grows with the sum of magnitudes, so on random data a norm catches errors that it would let pass.
-    element = kernel._ir.output.tensor.format.element
-    if element is not None and element.bits >= 16:
-        assert outcome.comparison.relative_error < 0.012, outcome.comparison
+    outcome = check(kernel, moved(random_inputs(kernel._ir, sizes, seed), place), prepare, tiling)
+    check(kernel, moved(random_inputs(kernel._ir, sizes, seed, exact=True), place), prepare, tiling)
     return outcome
 
 
