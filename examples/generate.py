@@ -1,6 +1,6 @@
 """Generate text with a model in several formats, and compare their perplexity. Needs transformers.
 
-python examples/generate.py --formats std.bnb.bnb4 std.mx.mxfp4 --tokens 32
+python examples/generate.py --formats nf4 mxfp4 --tokens 32
 """
 
 import argparse
@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import garrison_dsl as gq
 
-FORMATS = ["std.scaled.fp8_row", "std.mx.nvfp4", "std.bnb.bnb4", "std.mx.mxfp4"]
+FORMATS = ["fp8_row", "nvfp4", "nf4", "mxfp4"]
 TEXT = (
     "A river begins as rain or melting snow on high ground. Small streams join one another as they run downhill, and "
     "the water cuts a valley through the rock. Where the land is flat the river slows down, drops the sand and mud "
@@ -38,8 +38,7 @@ def continuation(model: PreTrainedModel, prompt: torch.Tensor, count: int) -> to
 
 
 def megabytes(model: PreTrainedModel) -> float:
-    """Tied tensors count once."""
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values()) / 1e6
+    return model.get_memory_footprint() / 1e6
 
 
 def main() -> None:

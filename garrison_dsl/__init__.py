@@ -26,7 +26,7 @@ _HOMES = {
     "load": "spec",
     "loads": "spec",
 }
-_SUBPACKAGES = ("checkpoints", "nn")
+_SUBPACKAGES = ("checkpoints", "hf", "nn")
 
 
 def __getattr__(name: str) -> Any:

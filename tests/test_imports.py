@@ -19,7 +19,7 @@ LAYERS = [
     {"bench", "export", "selftest"},
     {"cli", "spec"},
     {"nn"},
-    {"checkpoints"},
+    {"checkpoints", "hf"},
 ]
 
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 
+import pytest
 import torch
 from support.command import ROOT
 from support.manual import blocks
@@ -12,7 +13,7 @@ from support.manual import blocks
 import garrison_dsl as gq
 from garrison_dsl.cli.entry import _parser
 
-CONSTRUCTED = ("QuantLinear", "QuantExperts", "ColwiseParallel", "RowwiseParallel")
+CONSTRUCTED = ("QuantLinear", "QuantExperts", "ColwiseParallel", "RowwiseParallel", "GarrisonConfig")
 
 
 def signature(function):
@@ -27,12 +28,16 @@ def instances():
     w, experts = (spec.format("mxfp4").quantize(torch.ones(shape)) for shape in ((2, 32), (1, 2, 32)))
     prepared, layers = spec.kernel().prepare(w=w), (gq.nn.QuantLinear(w), gq.nn.QuantExperts(experts))
     every = (gq.Error(), spec, w.format, w, spec.kernel(), prepared, prepared.tensors["w"], *layers)
-    return {type(each): each for each in (*every, gq.nn.ColwiseParallel(), gq.nn.RowwiseParallel())}
+    return {
+        type(each): each
+        for each in (*every, gq.nn.ColwiseParallel(), gq.nn.RowwiseParallel(), gq.hf.GarrisonConfig("nf4"))
+    }
 
 
 def members(instance):
     inherited = {*dir(Exception()), *dir(torch.nn.Module()), "src_data_rank", "reset_parameters"} - {"forward", "to"}
     inherited |= {"to"} if isinstance(instance, torch.nn.Module) else set()
+    inherited |= {*dir(gq.hf.GarrisonConfig.__base__), "quant_method"}
     for name in dir(instance):
         if not name.startswith("_") and name not in inherited:
             value = getattr(instance, name)
@@ -41,7 +46,7 @@ def members(instance):
 
 def python_lines():
     examples = instances()
-    for prefix, module in (("gq", gq), ("gq.nn", gq.nn), ("gq.checkpoints", gq.checkpoints)):
+    for prefix, module in (("gq", gq), ("gq.nn", gq.nn), ("gq.checkpoints", gq.checkpoints), ("gq.hf", gq.hf)):
         for name in module.__all__:
             value = getattr(module, name)
             is_called = name in CONSTRUCTED or not inspect.isclass(value)
@@ -69,6 +74,7 @@ def surface():
 
 
 def test_the_list_is_exact():
+    pytest.importorskip("transformers", "5.19")
     assert blocks("docs/python.md", "text") == [surface()]
 
 

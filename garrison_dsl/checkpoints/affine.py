@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,15 +17,24 @@ from garrison_dsl.tensors import QuantizedTensor
 
 _EXPERTS = ".experts."
 
+# What is added to the stored zero points of each of AutoRound's GPTQ layouts, or None for AWQ's.
+_AUTO_ROUND_PACKINGS = {"auto": 1, "auto_round": 0} | {
+    f"auto_round:{name}": add
+    for name, add in {"auto_gptq": 1, "gptq": 1, "gptqmodel": 0, "auto_awq": None, "awq": None}.items()
+}
+
 
 def gptq(config: Settings) -> Scheme:
     version = config.choice(config.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
     known.check_gptqmodel(config, known.GPTQ)
-    add = int(version == "gptq")
+    return _gptq(int(version == "gptq"), config.for_layer)
+
+
+def _gptq(add: int, settings_for: Callable[[str], Settings]) -> Scheme:
     carries: dict[str, bool] = {}
 
     def read(layer: Layer) -> QuantizedTensor:
-        own = config.for_layer(layer.name)
+        own = settings_for(layer.name)
         bits = own.choice("bits", (2, 3, 4, 8))
         if add and layer.name not in carries:
             stack = _stack_of(layer)
@@ -49,12 +59,15 @@ def gptq(config: Settings) -> Scheme:
 def awq(config: Settings) -> Scheme:
     config.choice(config.spelling("bits", "w_bit"), (4,))
     config.choice(config.spelling("version", "format"), ("gemm",), "gemm")
-    known.check_gptqmodel(config, known.AWQ)
     if str(config.get("backend")).lower() == "llm-awq":
         raise config.refuse("backend", '"autoawq"')
+    known.check_gptqmodel(config, known.AWQ)
+    return _awq(config.for_layer)
 
+
+def _awq(settings_for: Callable[[str], Settings]) -> Scheme:
     def read(layer: Layer) -> QuantizedTensor:
-        own = config.for_layer(layer.name)
+        own = settings_for(layer.name)
         own.choice(own.spelling("bits", "w_bit"), (4,))
         # Symmetric layers store their zero points too, so `zero_point` does not change how they are read.
         qweight, qzeros, scales = (layer.take(suffix, 2) for suffix in (".qweight", ".qzeros", ".scales"))
@@ -63,6 +76,26 @@ def awq(config: Settings) -> Scheme:
         return bind(format, (rows, columns), qweight=qweight, qzeros=qzeros, scales=exactly(scales, torch.float16))
 
     return Scheme((".qweight", ".qzeros"), read)
+
+
+def auto_round(config: Settings) -> Scheme:
+    packing = config.choice("packing_format", _AUTO_ROUND_PACKINGS, "auto")
+    extras = config.section("extra_config")
+    for each in (config, *extras.sections()):
+        for key in ("rotation_config", "rotation_configs"):
+            if each.get(key):
+                raise each.refuse(key, "null")
+        each.warn_of_others(known.AUTO_ROUND)
+
+    def settings_for(layer: str) -> Settings:
+        """`extra_config` has the settings of some layers, by name or else by pattern."""
+        patterns = (key for key in extras.values if extras.matches(f".*?(?:{key})", layer))
+        own = config.updated(extras.section(layer if layer in extras.values else next(patterns, layer)))
+        own.choice("data_type", ("int", "int_sym", "int_asym", "rtn_int_sym"), "int")
+        return own
+
+    add = _AUTO_ROUND_PACKINGS[packing]
+    return _awq(settings_for) if add is None else _gptq(add, settings_for)
 
 
 def mlx(config: Settings) -> Scheme:
@@ -88,7 +121,7 @@ def mlx(config: Settings) -> Scheme:
             return bind("mx.nvfp4", fp4_shape(codes), q=codes, s=scales, g=torch.ones(codes.shape[:-2]))
         return bind(f"mx.{mode}", fp4_shape(codes) if mode == "mxfp4" else codes.shape, q=codes, s=scales)
 
-    return Scheme((".scales", ".biases"), read)
+    return Scheme((".scales", ".biases"), read, library="mlx")
 
 
 def shuffled_groups(groups: Tensor | None, group: int) -> Tensor | None:

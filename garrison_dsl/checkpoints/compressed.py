@@ -8,9 +8,10 @@ from torch import Tensor
 from garrison_dsl.checkpoints import known
 from garrison_dsl.checkpoints.affine import shuffled_groups
 from garrison_dsl.checkpoints.binding import bind, bind_scaled, exactly, fp4_shape, scale_type
-from garrison_dsl.checkpoints.layers import Layer, Scheme
+from garrison_dsl.checkpoints.layers import STATIC_FP8, STATIC_INT8, STATIC_NVFP4, Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
+from garrison_dsl.nn.weight import Usage
 from garrison_dsl.tensors import QuantizedTensor
 
 
@@ -34,7 +35,17 @@ def compressed_tensors(config: Settings) -> Scheme:
         format = (group if group.get("format") else config).choice("format", _READERS)
         return _READERS[format](layer, group.section("weights"))
 
-    return Scheme((".weight_packed", ".weight_scale"), read)
+    def static_usage(layer: Layer) -> Usage | None:
+        inputs = _group_of(layer.name, groups).section("input_activations")
+        if not inputs.values or inputs.get("dynamic") is True:
+            return None
+        inputs.choice("symmetric", (True,), True)
+        is_float = inputs.choice("type", ("int", "float"), "int") == "float"
+        if inputs.choice("num_bits", (4, 8) if is_float else (8,), 8) == 4:
+            return layer.static_usage(".input_global_scale", STATIC_NVFP4, divides=True)
+        return layer.static_usage(".input_scale", STATIC_FP8 if is_float else STATIC_INT8)
+
+    return Scheme((".weight_packed", ".weight_scale"), read, static_usage=static_usage)
 
 
 def _group_of(layer: str, groups: list[Settings]) -> Settings:

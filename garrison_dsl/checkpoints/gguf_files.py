@@ -23,14 +23,14 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 def read_gguf(path: Path) -> Weights:
     weights: Weights = {}
-    for part in _parts(path):
+    for part in parts_of(path):
         for stored in _stored_tensors(part):
             with naming(stored.name):
                 weights[stored.name] = _tensor(stored)
     return weights
 
 
-def _parts(path: Path) -> list[Path]:
+def parts_of(path: Path) -> list[Path]:
     if not (split := _PART.fullmatch(path.name)):
         return [path]
     parts = [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(int(split[2]))]

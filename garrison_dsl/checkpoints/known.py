@@ -39,6 +39,10 @@ AWQ = GPTQ | _names("""
     w_bit q_group_size zero_point version do_fuse fuse_max_seq_len modules_to_fuse
 """)
 
+AUTO_ROUND = (COMMON | _AUTO_ROUND) | _names("""
+    packing_format extra_config bits group_size sym act_bits act_data_type act_dynamic act_group_size act_sym
+""")
+
 FP8 = _GPTQMODEL | _names("""
     fmt scale_fmt expert_dtype weight_block_size weight_scale_method weight_scale_semantics
     activation_scheme activation_scale_ub kv_cache_scheme

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from garrison_dsl.errors import Diagnostic, Error, error
+from garrison_dsl.nn.base import usage_of
+from garrison_dsl.nn.weight import Usage
 from garrison_dsl.tensors import QuantizedTensor
 from garrison_dsl.tensors.binding import describe
 
 Weights = dict[str, Tensor | QuantizedTensor]
+
+# Activations after their static scale is divided out. NVFP4's scale for each 16 elements is always dynamic.
+STATIC_FP8, STATIC_INT8 = "unscaled(float8_e4m3fn)", "unscaled(int8)"
+STATIC_NVFP4 = "per_block(float4_e2m1fn, cols = 16, scale = float8_e4m3fn)"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`usages` says how some weights' layers quantize their inputs. `library` is set where the layout is its own."""
+
+    weights: Weights
+    usages: dict[str, Usage] = field(default_factory=dict)
+    library: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,15 @@ class Layer:
             raise error(f"'{self.name}{suffix}' must hold integers, but is {describe(tensor)}", fix)
         return tensor.long()
 
+    def static_usage(self, suffix: str, format: str, divides: bool = False) -> Usage | None:
+        """Activations in `format`, times the one number that is stored under `suffix`, if there is one."""
+        if (tensor := self.optional(suffix)) is None:
+            return None
+        if tensor.numel() != 1 or not tensor.is_floating_point() or not (scale := tensor.item()) > 0:
+            message = f"'{self.name}{suffix}' must be one positive number, but is {describe(tensor)}"
+            raise error(message, "load the model without static_activations")
+        return usage_of(format, 1 / scale if divides else scale)
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -54,8 +78,10 @@ class Scheme:
     marks: tuple[str, ...]
     read: Callable[[Layer], QuantizedTensor]
     weight_suffix: str = ".weight"
+    static_usage: Callable[[Layer], Usage | None] = lambda layer: None
+    library: str | None = None
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> Weights:
+    def gather(self, tensors: Mapping[str, Tensor], static_activations: bool = False) -> Checkpoint:
         remaining = dict(tensors)
         names = {name.removesuffix(mark) for name in tensors for mark in self.marks if name.endswith(mark)}
         # Codes alone mark a layer too, so that lost scales are reported as such.
@@ -63,10 +89,13 @@ class Scheme:
             coded = (name for name, tensor in tensors.items() if holds_codes(tensor))
             names |= {name.removesuffix(self.weight_suffix) for name in coded if name.endswith(self.weight_suffix)}
         weights: Weights = {}
+        usages: dict[str, Usage] = {}
         for name in sorted(names):
             with naming(name):
                 weights[name + self.weight_suffix] = self.read(Layer(name, remaining))
-        return {**remaining, **weights}
+                if static_activations and (usage := self.static_usage(Layer(name, remaining))):
+                    usages[name + self.weight_suffix] = usage
+        return Checkpoint({**remaining, **weights}, usages, self.library)
 
 
 def holds_codes(tensor: Tensor) -> bool:

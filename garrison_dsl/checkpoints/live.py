@@ -11,7 +11,7 @@ from garrison_dsl.checkpoints import bnb, torchao_tensors
 from garrison_dsl.checkpoints.layers import naming
 from garrison_dsl.errors import error
 from garrison_dsl.nn import QuantLinear
-from garrison_dsl.nn.conversion import unfuse_encoders
+from garrison_dsl.nn.conversion import after_replacing
 from garrison_dsl.nn.parameter import QuantizedParameter
 from garrison_dsl.tensors import QuantizedTensor
 
@@ -43,7 +43,7 @@ def convert(value: Tensor | torch.nn.Module) -> QuantizedTensor | torch.nn.Modul
                 converted[layer] = _linear(layer)
     for name, layer in found.items():
         value.set_submodule(name, converted[layer])
-    unfuse_encoders(value)
+    after_replacing(value)
     return value
 
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from garrison_dsl.checkpoints import affine, bnb, compressed, scaled
+from garrison_dsl.checkpoints import affine, bnb, compressed, saved, scaled
 from garrison_dsl.checkpoints.gguf_files import read_gguf
-from garrison_dsl.checkpoints.layers import Scheme, Weights, holds_codes
+from garrison_dsl.checkpoints.layers import Checkpoint, Scheme, Weights, holds_codes
 from garrison_dsl.checkpoints.settings import Settings
-from garrison_dsl.checkpoints.shards import read_tensors
+from garrison_dsl.checkpoints.shards import is_from_mlx, read_tensors
 from garrison_dsl.errors import error
 from garrison_dsl.tensors.binding import describe
 
-_METHODS: dict[str, Callable[[Settings], Scheme]] = {
+_METHODS: dict[str, Callable[[Settings], Scheme | saved.Saved]] = {
+    saved.METHOD: saved.Saved,
     "gptq": affine.gptq,
     "awq": affine.awq,
+    "auto-round": affine.auto_round,
+    "intel/auto-round": affine.auto_round,
     "compressed-tensors": compressed.compressed_tensors,
     "modelopt": scaled.modelopt,
     "fp8": scaled.fp8,
@@ -37,9 +41,17 @@ def read(path: str | os.PathLike[str]) -> Weights:
 
     A layer's quantized tensors become one `QuantizedTensor`, under the name that its float weight would have.
     """
-    path = Path(path).expanduser()
-    if path.is_dir():
-        return _read_folder(path)
+    return read_checkpoint(Path(path).expanduser()).weights
+
+
+def read_checkpoint(path: Path, static_activations: bool = False) -> Checkpoint:
+    checkpoint = _read_folder(path, static_activations) if path.is_dir() else Checkpoint(_read_file(path))
+    if static_activations and all(usage.input_scale is None for usage in checkpoint.usages.values()):
+        raise error(f"'{path}' has no static scales for activations", "load it without static_activations")
+    return checkpoint
+
+
+def _read_file(path: Path) -> Weights:
     if not path.exists():
         fix = "give a local path; huggingface_hub.snapshot_download(name) fetches a model and returns its folder"
         raise error(f"there is no folder or file '{path}'", fix)
@@ -48,20 +60,20 @@ def read(path: str | os.PathLike[str]) -> Weights:
     return read_gguf(path)
 
 
-def _read_folder(folder: Path) -> Weights:
+def _read_folder(folder: Path, static_activations: bool) -> Checkpoint:
     scheme, tensors = _scheme(folder), read_tensors(folder)
-    weights: Weights = scheme.gather(tensors) if scheme else dict(tensors)
-    for name, tensor in weights.items():
+    checkpoint = scheme.gather(tensors, static_activations) if scheme else Checkpoint(dict(tensors))
+    for name, tensor in checkpoint.weights.items():
         # Older models saved their causal masks as bytes, under the name "bias".
         if isinstance(tensor, Tensor) and holds_codes(tensor) and not name.endswith(".bias"):
             message = f"'{name}' is {describe(tensor)}, and the config in '{folder}' does not say how to read it"
             if scheme:
                 raise error(message, "use a checkpoint that stores each layer's weight and scales under its own name")
             raise error(message, "check that config.json has the quantization_config of these weights")
-    return weights
+    return replace(checkpoint, library="mlx") if is_from_mlx(folder) else checkpoint
 
 
-def _scheme(folder: Path) -> Scheme | None:
+def _scheme(folder: Path) -> Scheme | saved.Saved | None:
     model = Settings.load(folder / "config.json")
     if model.get("quantization"):
         return affine.mlx(model.section("quantization"))

@@ -6,9 +6,10 @@ import torch
 
 from garrison_dsl.checkpoints import known
 from garrison_dsl.checkpoints.binding import bind, bind_scaled, fp4_shape
-from garrison_dsl.checkpoints.layers import Layer, Scheme
+from garrison_dsl.checkpoints.layers import STATIC_FP8, STATIC_NVFP4, Layer, Scheme
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import error
+from garrison_dsl.nn.weight import Usage
 from garrison_dsl.tensors import QuantizedTensor
 
 _MODELOPT = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -31,7 +32,10 @@ def fp8(config: Settings) -> Scheme:
         in_blocks = scales.dim() == 2 and scales.shape not in ((1, 1), (len(codes), 1))
         return bind_scaled(codes, scales, _block(own) or ((128, 128) if in_blocks else None), divide=divide)
 
-    return Scheme((".weight_scale", ".weight_scale_inv"), read)
+    def static_usage(layer: Layer) -> Usage | None:
+        return layer.static_usage(".input_scale", STATIC_FP8) or layer.static_usage(".activation_scale", STATIC_FP8)
+
+    return Scheme((".weight_scale", ".weight_scale_inv"), read, static_usage=static_usage)
 
 
 def _block(config: Settings) -> tuple[int, int] | None:
@@ -58,7 +62,12 @@ def modelopt(config: Settings) -> Scheme:
         own.choice("group_size", (16,), 16)
         return bind("mx.nvfp4", fp4_shape(codes), q=codes, s=scales, g=layer.take(".weight_scale_2"))
 
-    return Scheme((".weight_scale", ".weight_scale_2"), read)
+    def static_usage(layer: Layer) -> Usage | None:
+        algorithm = (_nearest_entry(listed, layer.name) if mixed else config).choice("quant_algo", _MODELOPT)
+        format = {"NVFP4": STATIC_NVFP4, "FP8": STATIC_FP8}.get(algorithm)
+        return layer.static_usage(".input_scale", format) if format else None
+
+    return Scheme((".weight_scale", ".weight_scale_2"), read, static_usage=static_usage)
 
 
 def _nearest_entry(listed: Settings, layer: str) -> Settings:

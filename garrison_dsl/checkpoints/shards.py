@@ -23,7 +23,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     entries = [path for path in files if not _SHARD.fullmatch(path.name)] + indexes
     if entries:
         entry = _main_entry(entries)
-        return _read_shards(entry) if entry in indexes else _read_file(entry)
+        return _read_shards(entry) if entry in indexes else read_file(entry)
     if shards:
         index = f"{shards[0][1]}.safetensors.index.json"
         raise error(f"'{folder}' has shards, but no {index}", "copy the index into the folder")
@@ -31,6 +31,14 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         message = f"'{folder}' has only pickled weights, such as '{pickles[0]}', and loading those can run code"
         raise error(message, "use a copy of the checkpoint that is saved as safetensors")
     raise error(f"'{folder}' has no .safetensors file", "give a checkpoint's folder, or the path of a .gguf file")
+
+
+def is_from_mlx(folder: Path) -> bool:
+    """MLX marks its files, whether or not it quantized them."""
+    for path in sorted(folder.glob("model*.safetensors"))[:1]:
+        with safetensors.safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("format") == "mlx"
+    return False
 
 
 def _main_entry(entries: list[Path]) -> Path:
@@ -59,7 +67,7 @@ def _read_shards(index: Path) -> dict[str, Tensor]:
     if missing := [name for name in names if not (index.parent / name).is_file()]:
         message = f"'{index.parent}' lacks {len(missing)} of its {len(names)} shards, first '{missing[0]}'"
         raise error(message, "finish the download")
-    shards = {name: _read_file(index.parent / name) for name in names}
+    shards = {name: read_file(index.parent / name) for name in names}
     for name, shard in homes.items():
         if name not in shards[shard]:
             message = f"'{index}' places '{name}' in '{shard}', which does not hold it"
@@ -75,7 +83,7 @@ def _stays_inside(shard: object) -> bool:
     return not path.anchor and ".." not in path.parts
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def read_file(path: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(path)
     except OSError as problem:

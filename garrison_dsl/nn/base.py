@@ -42,7 +42,7 @@ class QuantizedLayer(torch.nn.Module):
         bias = None if bias is None else _as_bias(bias, w)
         stored = w._weight.stored if isinstance(w, QuantizedParameter) else w
         dtype = next((each.dtype for each in (w, bias) if isinstance(each, Tensor)), torch.bfloat16)
-        self.weight = QuantizedParameter.of(Weight(stored, w.device, _usage(activations, input_scale)), dtype)
+        self.weight = QuantizedParameter.of(Weight(stored, w.device, usage_of(activations, input_scale)), dtype)
         self.register_parameter("bias", bias)
         self._fuses_bias = True
         store_by_fields(self)
@@ -134,7 +134,7 @@ def quantized_layers(model: torch.nn.Module) -> list[QuantizedLayer]:
     raise error(f"there is no quantized layer in {describe(model)}", "call gq.nn.quantize_(model, format) first")
 
 
-def _usage(activations: Format | str | None, input_scale: float | None) -> Usage:
+def usage_of(activations: Format | str | None, input_scale: float | None = None) -> Usage:
     if input_scale is None:
         return Usage(None if activations is None else activation_format(activations))
     if activations is None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.nn.base import quantized_layers
+from garrison_dsl.nn.base import quantized_layers, usage_of
+from garrison_dsl.nn.experts import ExpertsBlock, oriented, projections_of
 from garrison_dsl.nn.formats import format_from
 from garrison_dsl.nn.layers import QuantLinear
-from garrison_dsl.nn.weight import Weight, check_finite
+from garrison_dsl.nn.leftovers import kind_of, warn_of_floats
+from garrison_dsl.nn.weight import Weight, check_finite, encoded
 from garrison_dsl.tensors import Format
 from garrison_dsl.tensors.binding import checked_shape, describe
 
@@ -26,21 +32,27 @@ def quantize_(
     *,
     activations: Format | str | None = None,
 ) -> None:
-    """Replace each `torch.nn.Linear` for which `filter(layer, name)` holds by a `QuantLinear`.
+    """Quantize each `torch.nn.Linear`, and each of transformers' modules of experts, where `filter(layer, name)` holds.
 
-    Subclasses are left alone: they may compute something else, or be read by their parent, as in attention.
+    Subclasses of `Linear` are left alone, since they may compute something else.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         fix = "give the module that holds the layers; for one layer, use QuantLinear.from_float"
         raise error(f"cannot replace the layers of {describe(model)}", fix)
     if filter is not None and not callable(filter):
         raise error(f"the filter cannot be {describe(filter)}", "give a function of a layer and its name")
-    format = format_from(format)
+    format, usage = format_from(format), usage_of(activations)
     for names in tqdm(_chosen(model, format, filter), "quantizing", leave=False, unit="layer", disable=None):
-        layer = QuantLinear.from_float(_linear_at(model, names[0]), format, activations=activations)
+        module = model.get_submodule(names[0])
+        if isinstance(module, torch.nn.Linear):
+            layer = QuantLinear.from_float(module, format, activations=activations)
+        else:
+            stacks = {name: encoded(format, values) for name, values in _weights_of(module).items()}
+            layer = ExpertsBlock(module, {name: [Weight(w, w.device, usage)] for name, w in stacks.items()})
         for name in names:
             model.set_submodule(name, layer)
-    unfuse_encoders(model)
+    after_replacing(model)
+    warn_of_floats(model, lambda name, module: None if _weights_of(module) else kind_of(module))
 
 
 def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
@@ -50,25 +62,58 @@ def stream_(model: torch.nn.Module, enabled: bool = True) -> None:
         layer._hold(Weight(weight.stored, weight.device, replace(weight.usage, streamed=enabled)))
 
 
+def check_fits(format: Format, weight: Tensor, name: str, way_out: str) -> None:
+    try:
+        checked_shape(format._ir, weight.shape)
+    except Error as problem:
+        first = problem.diagnostics[0]
+        raise error(f"cannot quantize '{name}': {first.message}", f"{way_out}, or {first.fix}", first.span) from None
+    check_finite(weight, repr(name))
+
+
+def after_replacing(model: torch.nn.Module) -> None:
+    """Tells the libraries that own the model about its new layers."""
+    _unfuse_encoders(model)
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if any(isinstance(module, base) for module in model.modules()):
+        try:
+            # That package builds on this one, so it is reached by name, and only for a model of transformers.
+            importlib.import_module("garrison_dsl.hf").attach(model)
+        except Error as problem:
+            message = f"save_pretrained will not record this model's formats: {problem.diagnostics[0].message}"
+            warnings.warn(message, stacklevel=3)
+
+
+def _weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The weights that `quantize_` takes from a module, each as [..., N, K]."""
+    names = ("weight",) if type(module) is torch.nn.Linear else projections_of(module)
+    return {name: oriented(module, getattr(module, name)) for name in names}
+
+
 def _chosen(model: torch.nn.Module, format: Format, filter: Filter | None) -> list[list[str]]:
     """The names of each layer, all checked before one is changed. Holding the layers would keep their floats alive."""
     names: dict[torch.nn.Module, list[str]] = {}
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if type(layer) is torch.nn.Linear and (filter is None or filter(layer, name)):
-            try:
-                checked_shape(format._ir, layer.weight.shape)
-            except Error as problem:
-                first = problem.diagnostics[0]
-                message = f"cannot quantize '{name}': {first.message}"
-                raise error(message, f"leave it out with a filter, or {first.fix}", first.span) from None
-            check_finite(layer.weight, repr(name))
-            names.setdefault(layer, []).append(name)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name and (weights := _weights_of(module)) and (filter is None or _passes(filter, module, name)):
+            for weight in weights.values():
+                check_fits(format, weight, name, "leave it out with a filter")
+            names.setdefault(module, []).append(name)
     if not names:
         raise error("there is no torch.nn.Linear to quantize", "check the filter, and that the model is not quantized")
     return list(names.values())
 
 
-def unfuse_encoders(model: torch.nn.Module) -> None:
+def _passes(filter: Filter, module: torch.nn.Module, name: str) -> bool:
+    """A filter expects a `Linear`, so each stack of experts is shown to it as one, on the meta device."""
+    if isinstance(module, torch.nn.Linear):
+        return filter(module, name)
+    return all(
+        filter(torch.nn.Linear(w.shape[2], w.shape[1], False, "meta", w.dtype), f"{name}.{stack}")
+        for stack, w in _weights_of(module).items()
+    )
+
+
+def _unfuse_encoders(model: torch.nn.Module) -> None:
     """At inference, torch's own encoder would hand each `.weight` to a fused operator instead of calling the layer."""
     for module in model.modules():
         is_encoder = isinstance(module, torch.nn.TransformerEncoderLayer | torch.nn.TransformerEncoder)
@@ -78,9 +123,3 @@ def unfuse_encoders(model: torch.nn.Module) -> None:
             module.activation_relu_or_gelu = 0
         else:
             module.use_nested_tensor = False
-
-
-def _linear_at(model: torch.nn.Module, name: str) -> torch.nn.Linear:
-    layer = model.get_submodule(name)
-    assert isinstance(layer, torch.nn.Linear)
-    return layer

@@ -40,8 +40,10 @@ def test_a_quantized_model_generates_and_keeps_its_perplexity(device):
 
 @ON_DEVICES
 def test_a_qlora_step_has_the_gradients_of_the_dequantized_model(device):
+    pytest.importorskip("peft")
     qlora, model = example("qlora.py"), tiny_model(device)
-    qlora.add_adapters(model, 4)
+    gq.nn.quantize_(model, "nf4", lambda layer, name: name != "lm_head")
+    model = qlora.with_adapters(model, 4)
     before, after, distance = qlora.step(model, torch.randint(96, (1, 12), device=device))
     assert after < before and 0 < distance < 0.03
 

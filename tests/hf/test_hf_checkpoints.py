@@ -1,60 +1,31 @@
 """Tiny random models must give the logits of twins that transformers loads from the dequantized weights."""
 
-import json
+import copy
 import re
 import sys
 
 import pytest
 import torch
-from checkpoints.folders import in_layer, packed, random_gptq, write_folder
-from safetensors.torch import load_file
+from checkpoints.folders import in_layer, packed, write_folder
+from hf.tiny import (
+    GPTQ,
+    SIZES,
+    TOKENS,
+    as_gptq,
+    assert_reloads,
+    assert_same_logits,
+    count,
+    saved,
+    transformers,
+    twin_of,
+)
 from support.command import ROOT
 
 import garrison_dsl as gq
 from garrison_dsl import checkpoints
-from garrison_dsl.checkpoints import models
 from garrison_dsl.nn import QuantExperts, QuantLinear
 
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
-
-# Every projection is 64 by 64, so that few kernels are compiled.
-SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4}
-GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
-TOKENS = torch.tensor([[3, 14, 15, 9, 26], [5, 35, 8, 9, 7]])
-
-
-def saved(folder, config):
-    """A random model's tensors and config, as transformers writes them."""
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "random")
-    tensors = load_file(folder / "random/model.safetensors")
-    tensors |= {name: torch.randn_like(tensor) / 8 for name, tensor in tensors.items() if name.endswith("bias")}
-    return tensors, json.loads((folder / "random/config.json").read_text())
-
-
-def as_gptq(dense, chosen, transposed=False):
-    """Gives the chosen layers random codes, and `dense` their values."""
-    tensors = dict(dense)
-    for name in [name for name in dense if name.endswith(".weight") and chosen(name)]:
-        shape = tensors.pop(name).shape
-        fields, values = random_gptq(*(shape[::-1] if transposed else shape))
-        dense[name] = values.t() if transposed else values
-        tensors |= in_layer(fields, name.removesuffix(".weight"))
-    return tensors
-
-
-def twin_of(folder, dense, config):
-    return transformers.AutoModelForCausalLM.from_pretrained(write_folder(folder / "twin", dense, config))
-
-
-def count(model, kind):
-    return sum(isinstance(module, kind) for module in model.modules())
-
-
-@torch.no_grad()
-def assert_same_logits(model, twin):
-    torch.testing.assert_close(model(TOKENS).logits, twin(TOKENS).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture
@@ -70,6 +41,7 @@ def test_awq_divides_an_activation_by_its_stored_scales(tmp_path):
     scaled = {f"{mlp}.act.scales": scales, f"{mlp}.dense_4h_to_h.weight": dense[f"{mlp}.dense_4h_to_h.weight"] * scales}
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
     model = checkpoints.load_model(write_folder(tmp_path / "awq", dense | scaled, config | awq))
+    assert_reloads(model, tmp_path)
     assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
@@ -93,8 +65,8 @@ def test_no_dense_weight_is_made(llama, tmp_path):
     class Recorder(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
-                made.add((result.dtype, result.numel(), result.data_ptr()))
+            if type(result) is torch.Tensor and result.is_floating_point() and not result.is_meta:
+                made.add((result.dtype, result.numel() if result.is_contiguous() else 0, result.data_ptr()))
             return result
 
     with Recorder():
@@ -104,6 +76,7 @@ def test_no_dense_weight_is_made(llama, tmp_path):
     assert matrices == ["torch.bfloat16", "torch.float32"]  # the embedding, as converted and as stored
 
 
+@pytest.mark.filterwarnings("ignore:.*dequantizes")
 def test_a_quantized_embedding_with_a_tied_head(tmp_path):
     dense, config = saved(tmp_path, transformers.LlamaConfig(**SIZES, tie_word_embeddings=True))
     codes, scales, biases = torch.randint(16, (64, 64)), torch.rand(64, 1) / 50, -torch.rand(64, 1) / 8
@@ -112,8 +85,18 @@ def test_a_quantized_embedding_with_a_tied_head(tmp_path):
     model = checkpoints.load_model(
         write_folder(tmp_path / "mlx", dense | in_layer(fields, "model.embed_tokens"), config | mlx)
     )
-    assert isinstance(model.lm_head, QuantLinear)
-    assert_same_logits(model, twin_of(tmp_path, dense | {"model.embed_tokens.weight": codes * scales + biases}, config))
+    twin = twin_of(tmp_path, dense | {"model.embed_tokens.weight": codes * scales + biases}, config)
+    assert isinstance(model.lm_head, QuantLinear) and model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_logits(model, twin)
+    halved = copy.deepcopy(model).half()
+    assert halved.lm_head.weight is halved.model.embed_tokens.weight and halved(TOKENS).logits.dtype == torch.float16
+    with pytest.raises(gq.Error, match="cannot change its shape"):
+        model.resize_token_embeddings(70, mean_resizing=False)
+    # The first release dequantized the embedding, so its states have that in floats.
+    state = {name: each for name, each in model.state_dict().items() if "embed_tokens" not in name}
+    model.load_state_dict(twin.state_dict() | state | {"lm_head.weight": model.lm_head.weight})
+    assert_same_logits(model, twin)
+    assert_reloads(model, tmp_path)
 
 
 def test_gpt2s_transposed_layers(tmp_path):
@@ -121,6 +104,7 @@ def test_gpt2s_transposed_layers(tmp_path):
     tensors = as_gptq(dense, lambda name: "c_proj" in name, transposed=True)
     model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
     assert count(model, QuantLinear) == 2
+    assert_reloads(model, tmp_path)
     assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
@@ -129,6 +113,7 @@ def test_experts_that_are_stored_one_by_one(tmp_path):
     tensors = as_gptq(dense, lambda name: "layers.0.block_sparse_moe.experts" in name)
     model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
     assert count(model, QuantExperts) == 3
+    assert_reloads(model, tmp_path)
     assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
@@ -155,14 +140,12 @@ def test_a_tied_pair_may_be_stored_under_either_name(llama, tmp_path):
     assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
-def test_a_subclass_of_linear_with_its_own_forward_is_not_replaced():
-    class GroupedLinear(torch.nn.Linear):
-        def forward(self, x):
-            return super().forward(x).chunk(2, -1)[0]
-
-    weights = {"a.weight": gq.loads("").format("std.scaled.fp8_row").quantize(torch.ones(8, 8))}
-    assert models._take_linear("a", GroupedLinear(8, 8, False), weights, torch.float32) is None
-    assert isinstance(models._take_linear("a", torch.nn.Linear(8, 8, False), weights, torch.float32), QuantLinear)
+def test_a_router_with_its_own_forward_is_dequantized(tmp_path):
+    dense, config = saved(tmp_path, transformers.PhimoeConfig(**SIZES, num_local_experts=64))
+    tensors = as_gptq(dense, lambda name: name.endswith(("gate.weight", "q_proj.weight")))
+    model = checkpoints.load_model(write_folder(tmp_path / "gptq", tensors, config | GPTQ))
+    assert count(model, QuantLinear) == 2 and isinstance(model.model.layers[0].mlp.router, torch.nn.Linear)
+    assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
 def test_gpt_oss(tmp_path):
@@ -180,6 +163,7 @@ def test_gpt_oss(tmp_path):
     mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}}
     model = checkpoints.load_model(write_folder(tmp_path / "mxfp4", tensors, config | mxfp4))
     assert count(model, QuantExperts) == 2
+    assert_reloads(model, tmp_path)
     assert_same_logits(model, twin_of(tmp_path, dense, config))
 
 
@@ -187,8 +171,8 @@ def test_gpt_oss(tmp_path):
     "lost, changes, message",
     [
         ("model.norm.weight", {}, "lacks 'model.norm.weight'"),
-        ("model.layers.1.self_attn.q_proj.bias", {}, "no tensor 'model.layers.1.self_attn.q_proj.bias'"),
-        ("", {"intermediate_size": 96}, r"gate_proj': the config gives the weight the shape \[96, 64\]"),
+        ("model.layers.1.self_attn.q_proj.bias", {}, "lacks 'model.layers.1.self_attn.q_proj.bias'"),
+        ("", {"intermediate_size": 96}, r"gate_proj.weight' the shape \[96, 64\]"),
         ("", {"vocab_size": 50}, r"'model.embed_tokens.weight' the shape \[50, 64\]"),
         ("", {"architectures": ["pipeline"]}, "no model class for 'pipeline'"),
         ("", {"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),

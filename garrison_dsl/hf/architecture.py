@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from garrison_dsl.checkpoints.settings import Settings
 from garrison_dsl.errors import Error, error
 
 _UPGRADE = "upgrade transformers, or use gq.checkpoints.read; a folder's own code is never run"
+_QUANTIZATION = ("quantization", "quantization_config", "compression_config")
 
 
-def meta_model(transformers: Any, folder: Path, dtype: torch.dtype | None, tensors: int) -> Any:
+def meta_model(config: Settings, dtype: torch.dtype | None, tensors: int) -> Any:
     """The model on the meta device, for a checkpoint with this many tensors."""
-    config = Settings.load(folder / "config.json")
-    values = {key: value for key, value in config.values.items() if key != "quantization_config"}
+    values = _without_quantization(config.values)
     for path, value in _settings(values):
         if path[-1] in ("num_hidden_layers", "num_layers", "n_layer") and isinstance(value, int) and value > tensors:
             message = f"'{config.source}' has {'.'.join(path)} = {value}, but there are only {tensors} tensors"
@@ -27,18 +28,29 @@ def meta_model(transformers: Any, folder: Path, dtype: torch.dtype | None, tenso
     if not isinstance(kind := values.get("model_type"), str) or kind not in transformers.CONFIG_MAPPING:
         raise error(f"transformers has no model_type {json.dumps(kind)}, which '{config.source}' gives", _UPGRADE)
     try:
-        return _built(transformers, values, dtype)
+        return _built(values, dtype)
     except Error:
         raise
     except Exception as problem:  # a model's constructor meets a bad setting with any class of exception
         cause = f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}"
-        blamed = " with ".join(_suspects(transformers, values, dtype)) or "the settings"
+        blamed = " with ".join(_suspects(values, dtype)) or "the settings"
         message = f"transformers cannot use {blamed} in '{config.source}' ({cause})"
         raise error(message, "correct the config; for a new kind of model, upgrade transformers") from None
 
 
-def _built(transformers: Any, values: dict[str, Any], dtype: torch.dtype | None) -> Any:
-    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:
+    """Those settings would tell transformers, and later readers, that the layers are another library's."""
+    kept = {key: value for key, value in values.items() if key not in _QUANTIZATION}
+    return {
+        key: _without_quantization(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in kept.items()
+    }
+
+
+def _built(values: dict[str, Any], dtype: torch.dtype | None) -> Any:
+    with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers read all that it writes
+        Path(folder, "config.json").write_text(json.dumps(values))
+        config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     name = config.architectures[0] if config.architectures else None
     model_class = (
         getattr(transformers, name, None) if name else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -50,14 +62,14 @@ def _built(transformers: Any, values: dict[str, Any], dtype: torch.dtype | None)
         return model_class._from_config(config, dtype=dtype or config.dtype or torch.float32)
 
 
-def _suspects(transformers: Any, values: dict[str, Any], dtype: torch.dtype | None) -> Iterator[str]:
+def _suspects(values: dict[str, Any], dtype: torch.dtype | None) -> Iterator[str]:
     """Each setting without which the model can be built. transformers' own exception seldom names one."""
     found: list[tuple[str, ...]] = []
     for path, value in _settings(values):
         if path == ("model_type",) or any(inner[: len(path)] == path for inner in found):
             continue
         try:
-            _built(transformers, _without(values, path), dtype)
+            _built(_without(values, path), dtype)
         except Exception:
             continue
         found.append(path)
@@ -67,7 +79,7 @@ def _suspects(transformers: Any, values: dict[str, Any], dtype: torch.dtype | No
 def _settings(values: dict[str, Any], outer: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Every setting with the keys that lead to it, those inside an object before the object itself."""
     for key, value in values.items():
-        if isinstance(value, dict) and key not in ("id2label", "label2id", "quantization", "quantization_config"):
+        if isinstance(value, dict) and key not in ("id2label", "label2id"):
             yield from _settings(value, (*outer, key))
         yield (*outer, key), value
 
