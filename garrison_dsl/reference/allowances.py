@@ -83,5 +83,6 @@ def _after_saturating(
     # Storing may turn a NaN or an infinity into a number, and spread a NaN over a block.
     expected = source.value.where(source.value.isfinite() & stored.value.isfinite(), stored.value)
     bound = torch.maximum((stored.low - expected).abs(), (stored.high - expected).abs())
-    is_nonzero = (ideal - source.value).abs() < source.value.abs()
+    # A value halfway between 0 and the next code may be stored as either, however narrow its interval.
+    is_nonzero = (ideal - source.value).abs() < 0.99 * source.value.abs()
     return Allowance(source, expected, bound, is_nonzero, source.unbounded | stored.unbounded, math.nan, wrong_scale)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.ir.precision import FLOAT32_BITS, Precision
+from garrison_dsl.tensors.codes import binary_exponent, power_of_two
 
 _OWN_ERROR = 2.0**-45  # of the reference's float64 sums, relative to sum |a * b|
 _EXACT_RANGE = 128  # in units: every whole number up to twice this is a bfloat16
@@ -35,12 +36,12 @@ class Operand:
     def units(self) -> tuple[Tensor, Tensor]:
         """For each row, a power of two and its largest magnitude in that unit: infinity unless all are whole."""
         largest = self.magnitude.amax(1, keepdim=True)
-        finest = torch.ldexp(torch.ones_like(largest), largest.frexp().exponent - _EXACT_RANGE.bit_length())
+        finest = power_of_two(binary_exponent(largest).clamp(-900, 900)) / _EXACT_RANGE
         counts = torch.cat([self.value.abs(), self.magnitude], 1) / finest
         is_whole = (counts == counts.round()).all(1, keepdim=True) & self.may_be_exact
         integers = counts.nan_to_num(0.0, posinf=0.0).int()
         lowest_bit = (integers & -integers).masked_fill(integers == 0, 2 * _EXACT_RANGE).amin(1, keepdim=True)
-        unit = finest * lowest_bit
+        unit = (finest * lowest_bit).masked_fill(largest == 0, 1.0)
         return unit, (largest / unit).where(is_whole, math.inf)
 
     @cached_property

@@ -27,12 +27,10 @@ def check_once(machine: Machine, plan: Emitted) -> None:
         warnings.warn(f"{untried}; checking '{name}' against the reference on this one", stacklevel=2)
         trial = Trial(machine, replace(plan.request, expected_sizes=_few_rows(plan)))
         comparison = trial.check(plan.tiling if trial.is_alike else None)
-        if comparison.is_wrong:
+        if not comparison.ok:
+            fault = "gives wrong values" if comparison.is_wrong else "cannot be checked"
             fix = "do not use this kernel here; please report it with the output of `garrison selftest`"
-            raise error(f"'{name}' gives wrong values on this {target} device: {comparison}", fix)
-        if comparison.is_blind:
-            fix = "run `garrison selftest` on this device, and look for terms of the kernel that cancel"
-            raise error(f"'{name}' cannot be checked on this {target} device: {comparison}", fix)
+            raise error(f"'{name}' {fault} on this {target} device: {comparison}", fix)
         record.write_text(str(comparison))
 
     cached([machine.name, target, headers_digest(), *(program.text for program in plan.programs)], ".checked", check)

@@ -3,19 +3,17 @@
 import random
 
 import pytest
-from support.checking import GPU, check, kernel_on, moved
+from support.checking import GPU, check_random
 from support.random_specs import draw, seeds
-
-from garrison_dsl.tensors import random_inputs
 
 
 @pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow general kernel)")
 @pytest.mark.parametrize("place", ["cpu", "sm90", GPU])
 @pytest.mark.parametrize("seed", seeds(8))
 def test_random_kernel(place, seed, record_property):
-    case, chance = draw(seed), random.Random(seed)
-    kernel = kernel_on(place, case.text)
-    inputs = moved(random_inputs(kernel._ir, case.sizes, seed), place)
-    prepare = case.weights if seed % 8 != 7 else ()
-    outcome = check(kernel, inputs, prepare, tiling=lambda ranked: chance.choice(ranked) if ranked else None)
+    def any_tiling(ranked):
+        return random.Random(seed).choice(ranked) if ranked else None
+
+    case = draw(seed)
+    outcome = check_random(place, case.text, case.sizes, case.weights if seed % 8 != 7 else (), seed, any_tiling)
     record_property("path", outcome.plan.path)

@@ -65,6 +65,12 @@ def test_a_bound_that_admits_zeros_passes_nothing(y):
     assert "too wide to tell" in str(compare(kernel, bound, as_output(kernel, expected), Precision(2.0)))
 
 
+def test_a_tie_with_zero_does_not_make_the_bound_too_wide():
+    kernel = kernel_of("kernel f(v: float32[N]) -> y: int8[N] { y[n] = v[n] * 0.1 * 5 }")
+    bound = bind_arguments(kernel, [torch.tensor([1.0000001, 0.3])], {})
+    assert compare(kernel, bound, torch.tensor([1, 0], dtype=torch.int8), BFLOAT16).ok
+
+
 def test_zeros_pass_where_they_are_right():
     kernel, bound, expected = problem()
     bound = bind_arguments(kernel, [torch.zeros_like(bound.values["x"]), bound.values["w"]], {})

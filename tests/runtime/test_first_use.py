@@ -10,6 +10,7 @@ from support.checking import kernel_on, linear
 import garrison_dsl as gq
 from garrison_dsl.runtime import first_use, plans
 from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.runtime.trial import Trial
 from garrison_dsl.tensors import random_inputs
 from garrison_dsl.toolchain.cache import cache_directory
 
@@ -41,3 +42,16 @@ def test_a_wrong_kernel_is_refused_each_time_and_a_right_one_is_checked_once(dev
         first_use.check_once(*device_and_plan)
     with warnings.catch_warnings(action="error"):
         first_use.check_once(*device_and_plan)
+
+
+def test_one_wrong_code_in_a_long_sum_is_caught_on_the_exact_inputs(monkeypatch):
+    """An error of 1 is far below what rounding may do to this sum on random inputs."""
+    kernel = kernel_on("sm80", linear("bnb4", y="float32"))
+    inputs = random_inputs(kernel._ir, {"M": 2, "N": 8, "K": 16384})
+    prepared, run = kernel.prepare(w=inputs["w"]), Trial._run
+    plan = prepared._plan(prepared._bind((inputs["x"],), {}))
+    trial = Trial(machine_for(torch.device("cpu"), kernel._emulated), plan.request)
+    assert trial.check().ok
+    monkeypatch.setattr(Trial, "_run", lambda *arguments: run(*arguments) + torch.eye(2, 8))
+    comparison = trial.check()
+    assert comparison.is_wrong and comparison.is_exact
