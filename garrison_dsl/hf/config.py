@@ -61,3 +61,7 @@ class SavedConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.settings.values)
+
+
+# Given a config for a model that is quantized already, transformers warns if their classes have one name, else fails.
+SavedConfig.__name__ = GarrisonConfig.__name__

@@ -79,9 +79,8 @@ def after_replacing(model: torch.nn.Module) -> None:
         try:
             # That package builds on this one, so it is reached by name, and only for a model of transformers.
             importlib.import_module("garrison_dsl.hf").attach(model)
-        except Error as problem:
-            message = f"save_pretrained will not record this model's formats: {problem.diagnostics[0].message}"
-            warnings.warn(message, stacklevel=3)
+        except (Error, ImportError) as problem:  # the layers work under a version of transformers that it does not
+            warnings.warn(f"save_pretrained will not record this model's formats\n{problem}", stacklevel=3)
 
 
 def _weights_of(module: torch.nn.Module) -> dict[str, Tensor]:

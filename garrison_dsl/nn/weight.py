@@ -65,17 +65,25 @@ class Weight:
 
     def holding(self, values: Tensor, dtype: torch.dtype) -> Weight:
         """The weight after a write of `values`. Its own values, as float32 or `dtype` rounds them, change nothing."""
+        if self.device.type == "meta":
+            return self
         own, values = self.dequantize(), values.detach()
         if torch.equal(own, values.float()) or (values.dtype == dtype and torch.equal(own.to(dtype), values)):
             return self
-        fix = "dequantize the layer first, as model.dequantize() does in transformers"
+        fix = "change the float model and quantize that, or call model.dequantize() first"
         if self.format._ir.encode is None:
             raise error(f"a weight in {self.format.name} cannot be changed, since that format has no encode", fix)
         check_finite(values, f"a layer in {self.format.name}")
-        warnings.warn(f"new values of a weight are rounded to {self.format.name}; to avoid that, {fix}", stacklevel=2)
-        return self.with_stored(self.format.quantize(values.float()))
+        stored, change = self.format.quantize(values.float()), values.float() - own
+        message = f"new values of a weight are rounded to {self.format.name}"
+        if ((stored.dequantize() - own) * change).sum() < change.square().sum() / 2:
+            message += ", and most of the change is lost, as it is smaller than the steps between codes"
+        warnings.warn(f"{message}; to avoid that, {fix}", stacklevel=2)
+        return self.with_stored(stored)
 
     def dequantize(self) -> Tensor:
+        if self.device.type == "meta":
+            return torch.empty(self.shape, dtype=torch.float32, device="meta")
         return self.stored.to(self.device).dequantize()
 
     def dequantize_and_warn(self) -> Tensor:

@@ -194,6 +194,8 @@ def test_a_saved_state_is_refused_by_a_layer_of_another_format(folder, tmp_path)
         Auto.from_pretrained(folder, quantization_config=GarrisonConfig(each)) for each in ("nf4", "bnb_fp4")
     )
     same.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="already has a `quantization_config`"):
+        assert_same_logits(Auto.from_pretrained(tmp_path, quantization_config=GarrisonConfig("mxfp4")), same)
     same.load_state_dict(load_file(tmp_path / "model.safetensors"))
     with pytest.raises(gq.Error, match=r"was saved as bnb4\(nf4\), but its layer holds bnb4\(bnb_fp4\)"):
         other.load_state_dict(load_file(tmp_path / "model.safetensors"))

@@ -97,6 +97,28 @@ def test_products_run_kernels(product, device):
         assert torch.equal(product(x, layer.weight, layer.bias), found)
 
 
+@pytest.mark.parametrize("place", ["sm90", GPU])
+@pytest.mark.parametrize("format", ["q8_0", "mlx"])
+def test_a_tied_embedding_reads_the_weight_that_its_head_packed(format, device):
+    head, ids = make(device, format, torch.bfloat16), torch.tensor([3, N - 1, 3, 0], device=device)
+    model = torch.nn.Sequential(torch.nn.Embedding(N, K), head)
+    model[0].weight = head.weight
+    gq.nn.warmup(model, len(ids))
+    assert torch.equal(model[0](ids), head.weight.dequantize()[ids].bfloat16())
+    if device == "cuda":
+        with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = model(ids)
+        ids.copy_(ids.flip(0))
+        graph.replay()
+        assert torch.equal(y, model(ids))
+
+
+def test_a_layer_on_the_meta_device_can_be_initialized():
+    layer = make("meta")
+    layer.reset_parameters()
+    assert layer.weight.dequantize().is_meta and layer.weight.format.name == "bnb4(nf4)"
+
+
 def test_a_product_under_autocast():
     layer, x = make(), torch.randn(6, K)
     with torch.autocast("cpu", torch.bfloat16):
@@ -156,6 +178,12 @@ def test_a_write_is_quantized_and_reaches_the_layer_alone(write, device):
     assert torch.equal(layer.weight.dequantize(), wanted)
     assert_near(layer(x), x @ wanted.T + layer.bias)
     assert all(torch.equal(other.dequantize(), before) for other in others)
+
+
+def test_a_change_that_rounding_undoes_is_reported():
+    for size, ending in ((1e-5, "most of the change is lost"), (0.1, r"bnb4\(nf4\); to avoid")):
+        with pytest.warns(UserWarning, match=ending):
+            make().weight.add_(torch.randn(N, K) * size)
 
 
 def test_a_write_that_cannot_be_kept_changes_nothing():
