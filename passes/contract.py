@@ -29,7 +29,8 @@ from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show, show_tensor
 from garrison_dsl.ir.types import FLOAT32, FloatType, IntType
-from garrison_dsl.plan.results import Contracted, Elementwise, Gemm, Request
+from garrison_dsl.plan.encoding import Elementwise
+from garrison_dsl.plan.results import Contracted, Gemm, Request
 
 
 def run(request: Request) -> Contracted:

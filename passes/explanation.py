@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
+from garrison_dsl.ir.expr import constant
 from garrison_dsl.ir.text import show
+from garrison_dsl.passes.emit.gemms import products_of
+from garrison_dsl.passes.schedule import PLANNERS
 from garrison_dsl.passes.schedule.bounds import lower_bound
-from garrison_dsl.passes.select import describe_carriers, scale_places
+from garrison_dsl.passes.select import scale_places
+from garrison_dsl.passes.select.encoding import needs_encoding
 from garrison_dsl.passes.unpack import describe_precision, describe_recipe
 from garrison_dsl.plan.results import Emitted, TensorCores
-from garrison_dsl.templates.tuned.shared import fused_encoding, needs_encoding
 
-_PATHS = {
-    "tensor-core": "tuned: prepared weights, decoded in registers, on tensor cores",
-    "simt": "general: operands are read in place and multiplied in float32, without tensor cores",
-    "cpu": "cpu: operands are read in place and multiplied in float32, on all of torch's threads",
-    "metal": "metal: operands are read in place, decoded to float32 and multiplied in one kernel",
-    "elementwise": "elementwise: the kernel has no sum",
-}
 _ROWS = {
     "flat": "all rows meet one matrix",
     "batched": "each batch has its matrix",
-    "ragged": "ragged groups, scheduled on the device from their offsets",
-    "gathered": "each row names its matrix; blocks sort the rows on the device",
+    "ragged": "a grouped GEMM over ragged segments, scheduled on the device from their offsets",
+    "gathered": "a grouped GEMM in which each row names its matrix; CTAs sort the rows on the device",
 }
 
 
 def explain(plan: Emitted) -> str:
-    request = plan.request
+    request, planner = plan.request, PLANNERS[plan.path]
     sizes = ", ".join(f"{name}={size}" for name, size in {**request.expected_sizes, **request.sizes}.items())
-    rows = [("path", _PATHS[plan.path])]
+    rows = [("path", f"{plan.path}: {planner.summary}")]
+    if plan.gemms:
+        rows.append(("instruction", planner.instruction(plan)))
+        rows += dict.fromkeys(row for each in products_of(plan) for row in (("A", str(each.a)), ("B", str(each.b))))
     if plan.tensor_cores:
-        rows += _tuned(plan, plan.tensor_cores)
+        rows += _on_tensor_cores(plan, plan.tensor_cores)
     elif plan.gemms:
-        rows += [
-            ("instruction", _float32_instruction(plan)),
-            ("carriers", "row float32, column float32"),
-            ("tiling", str(plan.tiling)),
-        ]
-        rows += [(f"not {each.what}", each.why) for each in plan.dropped]
+        rows += [("tiling", str(plan.tiling)), *((f"not {each.what}", each.why) for each in plan.dropped)]
     rows += [("scale", f"{show(scale)}: {place}") for scale, place in dict.fromkeys(scale_places(plan))]
-    if plan.gemms and needs_encoding(plan):
-        fused = "encoded in the GEMM's epilogue"
-        rows.append(("output", fused if fused_encoding(plan) else f"stored in float32 first: {_why_not_fused(plan)}"))
+    if plan.gemms and needs_encoding(plan.epilogue.tensor):
+        rows.append(("output", _where_encoded(plan)))
     rows.append(("launches", ", ".join(program.name for program in plan.programs)))
     rows.append(("error bound", describe_precision(plan.precision)))
     rows += [("rejected", f"{each.what}: {each.why}") for each in plan.rejections]
@@ -48,26 +41,22 @@ def explain(plan: Emitted) -> str:
     return "\n".join([head, *(f"  {label + ':':13}{text}" for label, text in rows)])
 
 
-def _tuned(plan: Emitted, tuned: TensorCores) -> list[tuple[str, str]]:
-    instruction = next(each for each in tuned.instructions if each.family == plan.tiling.family)
-    rows = [
-        ("instruction", instruction.opcode(plan.tiling.block_m)),
-        ("carriers", describe_carriers(instruction)),
-        *(("recipe", describe_recipe(recipe) + ", then transposed" * tuned.transposed) for recipe in plan.recipes),
-    ]
+def _on_tensor_cores(plan: Emitted, cores: TensorCores) -> list[tuple[str, str]]:
+    transposing = ", then transposed" if cores.transposed else ""
+    rows = [("recipe", describe_recipe(recipe) + transposing) for recipe in plan.recipes]
     if plan.request.trust == "carrier":
         rows.append(("rejected", "the short recipe: some prepared values are outside its range, or are not finite"))
     if not plan.request.may_fold:
         rows.append(("rejected", "recipes that fold scales: those are exact only if the scales lie in a narrow range"))
-    if tuned.promotion:
-        rows.append(("promotion", f"partial sums join the float32 total every {tuned.promotion} products"))
+    if cores.promotion:
+        rows.append(("promotion", f"partial accumulators join the float32 ones every {cores.promotion} products"))
     if plan.b_operands[0].group_index is not None:
         rows.append(("order", f"sorted by {show(plan.b_operands[0].group_index)}"))
-    staged = "; staged first, as they are not stored as aligned runs of the carrier" * bool(tuned.pre_pass)
-    rows += [
-        ("rows", _ROWS[tuned.matrices.kind] + staged),
-        ("tiling", f"{plan.tiling}, on {plan.tiling.ctas} blocks"),
-    ]
+    if cores.pre_pass:
+        rows.append(("pre-pass", "A is not stored as aligned runs of the carrier, so a first launch copies it"))
+    grids = (each.grid for each in plan.launches.run if each.program.name == "gemm")
+    ctas = sum(constant(grid, plan.request.expected_sizes) for grid in grids)
+    rows += [("rows", _ROWS[cores.matrices.kind]), ("tiling", f"{plan.tiling}, on {ctas} CTAs")]
     (picked, estimate), bound = plan.ranking[0], lower_bound(plan)
     if plan.tiling == picked:
         rows.append(
@@ -80,17 +69,9 @@ def _tuned(plan: Emitted, tuned: TensorCores) -> list[tuple[str, str]]:
     return rows
 
 
-def _float32_instruction(plan: Emitted) -> str:
-    if plan.path != "metal":
-        return "float32 multiply-add"
-    from garrison_dsl.passes.schedule import metal as metal_schedule
-
-    return metal_schedule.instruction(plan.tiling)
-
-
-def _why_not_fused(plan: Emitted) -> str:
-    return (
-        "elements that share a scale lie in different tiles"
-        if plan.tensor_cores
-        else "only the tuned kernel encodes it"
-    )
+def _where_encoded(plan: Emitted) -> str:
+    if plan.tensor_cores is None:
+        return "stored in float32 first: only the tensor-core kernel encodes it"
+    if plan.tensor_cores.encoding is None:
+        return "stored in float32 first: elements that share a scale lie in different tiles"
+    return "encoded in the GEMM's epilogue"

@@ -13,7 +13,8 @@ from garrison_dsl.ir.simplify import group_size, simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import INT32
 from garrison_dsl.passes.contract import factors_of
-from garrison_dsl.plan.results import ORDER, Contracted, Factored, Form, Gemm, Operand, extend
+from garrison_dsl.plan.launch import ORDER
+from garrison_dsl.plan.results import Contracted, Factored, Form, Gemm, Operand, extend
 
 SHORTEST_RUN = 8  # a tensor-core register never spans two aligned runs of eight
 CARRIER_BITS = 16

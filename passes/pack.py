@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.ir.expr import constant
 from garrison_dsl.layout import Layout
+from garrison_dsl.plan.operands import Prepared
 from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, THREAD_CODES, WARP_ROWS, Packing, Recipe
 from garrison_dsl.plan.results import Packed, Unpacked, extend
 
@@ -13,11 +16,12 @@ DEALT_ROWS = Layout((8, 2, HALF_K_TILE), (2, 1, WARP_ROWS))
 
 
 def run(plan: Unpacked) -> Packed:
-    tuned = plan.tensor_cores
-    if tuned is None:
-        return extend(plan, Packed, packings=())
-    packings = (_packing(f"$packed{n}", r, tuned.instruction, tuned.matrices.count) for n, r in enumerate(plan.recipes))
-    return extend(plan, Packed, packings=tuple(packings))
+    b_plans = list(plan.b_plans)
+    for number, b in enumerate(b_plans):
+        if (cores := plan.tensor_cores) and isinstance(b.origin, Prepared):
+            packing = _packing(f"$packed{number}", b.recipe, cores.instruction, cores.matrices.count)
+            b_plans[number] = replace(b, origin=replace(b.origin, packing=packing))
+    return extend(plan, Packed, b_plans=tuple(b_plans))
 
 
 def verify(plan: Packed) -> None:
@@ -30,14 +34,13 @@ def describe(plan: Packed) -> list[str]:
     lines = []
     for number, (recipe, packing) in enumerate(zip(plan.recipes, plan.packings)):
         bits = packing.packed_tile_bytes * 8 / (PACKED_ROWS * K_TILE)
-        lines.append(
-            f"acc{number}: blobs of {PACKED_ROWS} x {K_TILE} in {packing.packed_tile_bytes} bytes, {bits:g} bits each"
-        )
-        lines.append(f"  (depth block, row block, matrix) -> blob: {packing.tiles}")
-        lines.append(f"  (lane, code) -> row + {WARP_ROWS} * depth: {packing.elements}")
+        size = f"{packing.packed_tile_bytes} bytes, {bits:g} bits each"
+        lines.append(f"acc{number}: packed tiles of {PACKED_ROWS} x {K_TILE} in {size}")
+        lines.append(f"  (K tile, row block, matrix) -> packed tile: {packing.tiles}")
+        lines.append(f"  (lane, code) -> row + {WARP_ROWS} * k: {packing.elements}")
         lines.append(f"  words in a thread's loads: {', '.join(map(str, packing.pieces))}")
-        for index, (stream, offset) in enumerate(zip(recipe.group_fields, packing.field_offsets)):
-            lines.append(f"  stream{index}: at byte {offset}, {stream.owners} shares of {stream.thread_bytes} bytes")
+        for index, (field, offset) in enumerate(zip(recipe.group_fields, packing.field_offsets)):
+            lines.append(f"  field{index}: at byte {offset}, {field.owners} shares of {field.thread_bytes} bytes")
     return lines or ["operands are read in place"]
 
 
@@ -47,9 +50,9 @@ def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) 
     elements = DEALT_ROWS.compose(Layout.of(lanes, Layout.of(values, steps)))
     pieces = (4,) * (recipe.bits // 4) + tuple(size for size in (2, 1) if recipe.bits & size)
     offsets, end = [], PACKED_ROWS * K_TILE * recipe.bits // 8
-    for stream in recipe.group_fields:
+    for field in recipe.group_fields:
         offsets.append(end)
-        end += -(-stream.owners * stream.thread_bytes // 16) * 16
+        end += -(-field.owners * field.thread_bytes // 16) * 16
     depth, rows = (constant(axis.extent) for axis in (recipe.coordinates.depth, recipe.coordinates.row))
-    blobs = Layout.compact((-(-depth // K_TILE), -(-rows // PACKED_ROWS), matrices))
-    return Packing(key, elements, pieces, tuple(offsets), end, blobs)
+    tiles = Layout.compact((-(-depth // K_TILE), -(-rows // PACKED_ROWS), matrices))
+    return Packing(key, elements, pieces, tuple(offsets), end, tiles)

@@ -1,1 +1,1 @@
-"""Main loops and their shared parts. Each template writes the text of a TileLang program."""
+"""TileLang templates, one for each kind of launch. Importing a module of this package imports TileLang."""

@@ -10,17 +10,10 @@ from garrison_dsl.hardware.instructions import PTX_NAMES
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.addresses import Location
 from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.lowered import Call, Pointer, bit_field, real, word
+from garrison_dsl.ir.lowered import Call, bit_field, load, real, word
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import E4M3, E5M2, ElementType, FloatType, IntType, TableType, all_values
-
-
-def load(key: str, bits: int, index: Expr) -> Expr:
-    args = (Pointer(key), index)
-    if bits < 32:
-        return Call(f"load{bits}", args, "int32", (1 << bits) - 1, 0)
-    return Call(f"load{bits}", args, "uint32" if bits == 32 else "int64")
 
 
 def stored_code(place: Location) -> Expr:

@@ -1,71 +1,75 @@
-"""The program that `prepare` runs: it rewrites a column operand into blobs, and reports what its values allow."""
+"""The kernel that `prepare` runs: it rewrites a B operand into packed tiles, and reports what its values allow."""
 
 from __future__ import annotations
 
 from itertools import groupby
 
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.lowered import Axis, Register, Var, bit_field, word
-from garrison_dsl.ir.program import Program
-from garrison_dsl.ir.simplify import at
-from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, THREAD_CODES, WARP_ROWS, Packing, Recipe
-from garrison_dsl.templates.body import Body
-
-FAULTS = "$faults"
-THREADS = 256  # a block writes one blob, and a thread what one consumer reads of one half
-
-
-def write_packer(body: Body, recipe: Recipe, packing: Packing) -> Program:
-    body.line("thread = T.get_thread_binding()")
-    thread, blob = Var("thread", THREADS - 1), Var("block", packing.tiles.size - 1)
-    half, warp, lane = thread // 128, thread // 32 % 4, thread % 32
-    depth_block, row_block, matrix = packing.tiles.coordinate(blob)
-    coordinates, start = recipe.coordinates, blob * packing.packed_tile_bytes
-    tensor = body.pointer(packing.key, written=True)
-
-    def places(row: Expr, depth: Expr) -> dict[Axis, Expr]:
-        # Padding repeats the last row or step: it meets zeros or is dropped, and only has to be finite.
-        found = dict(zip(coordinates.matrix, split_index(matrix, [axis.extent for axis in coordinates.matrix])))
-        found[coordinates.row] = body.let(
-            "row", op("min", row_block * PACKED_ROWS + warp * WARP_ROWS + row, coordinates.row.extent - 1)
-        )
-        found[coordinates.depth] = body.let(
-            "depth", op("min", depth_block * K_TILE + depth, coordinates.depth.extent - 1)
-        )
-        return found
-
-    codes = body.array("codes", THREAD_CODES, "int32")
-    with body.loop("slot", THREAD_CODES) as slot:
-        element = body.let("element", packing.elements(lane, slot))
-        here = places(element % WARP_ROWS, half * HALF_K_TILE + element // WARP_ROWS)
-        code, faults = at(recipe.code, here), at(recipe.faults, here)
-        body.share(code, faults)
-        body.assign(body.at(codes, slot), code)
-        body.do("or8", body.pointer(FAULTS, written=True), 0, faults)
-    for index in range(recipe.bits):
-        body.do(
-            "store32", tensor, (start + packing.word_offset(half, warp, lane, index)) // 4, _word(recipe, codes, index)
-        )
-    for number, stream in enumerate(recipe.group_fields):
-        writes = op("==", half, 0) * op("==", lane % (32 if stream.shared else 4), 0)
-        with body.when(writes), body.loop("entry", 2 * K_TILE // stream.group_size) as entry:
-            code = at(stream.code, places(lane // 4 * 2 + entry % 2, entry // 2 * stream.group_size))
-            first = (start + packing.field_offset(number, stream, warp, lane)) // (stream.bits // 8)
-            body.do(f"store{stream.bits}", tensor, first + entry, code)
-    return body.finish(Int(packing.tiles.size), THREADS, fuses_multiply_add=False)
+from garrison_dsl.ir.expr import Expr, Int, constant
+from garrison_dsl.ir.lowered import bit_field, word
+from garrison_dsl.plan.launch import FAULTS
+from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, THREAD_CODES, WARP_ROWS
+from garrison_dsl.plan.stages import PackStage
+from garrison_dsl.plan.stores import Store
+from garrison_dsl.plan.tiling import WARP, WARPGROUP
+from garrison_dsl.templates import intrinsics as ops
+from garrison_dsl.templates.compat import Buffer, T
+from garrison_dsl.templates.declarations import Index, let, local
+from garrison_dsl.templates.scope import Places, Scope
 
 
-def _word(recipe: Recipe, codes: str, index: int) -> Expr:
+@T.macro
+def kernel(scope: Scope, stage: PackStage, block: Index, tid: Index) -> None:
+    recipe, packing = stage.recipe, stage.packing
+    k_half, warp, lane = tid // WARPGROUP, tid // WARP % 4, tid % WARP
+    tile = _PackedTile(scope, stage, block, warp)
+    codes = local("codes", (THREAD_CODES,), "int32")
+    for slot in T.serial(THREAD_CODES):
+        element = scope.count(packing.elements(scope.below(lane, WARP), scope.below(slot, THREAD_CODES)))
+        here = tile.places(element % WARP_ROWS, k_half * HALF_K_TILE + element // WARP_ROWS)
+        code, faults = scope.evaluate_all([scope.at(recipe.code, here), scope.at(recipe.faults, here)], "int32")
+        codes[slot] = code
+        ops.red_or_b8(scope.tensor(FAULTS), 0, faults)
+    for index in tuple(range(recipe.bits)):
+        tile.store(32, packing.word_offset(k_half, warp, lane, index), _word(scope, stage, codes, index))
+    for number, field in list(enumerate(recipe.group_fields)):
+        if k_half == 0 and lane % (WARP if field.shared else 4) == 0:
+            for entry in T.serial(2 * K_TILE // field.group_size):
+                here = tile.places(lane // 4 * 2 + entry % 2, entry // 2 * field.group_size)
+                byte = packing.field_offset(number, field, warp, lane) + entry * (field.bits // 8)
+                tile.store(field.bits, byte, scope.at(field.code, here))
+
+
+class _PackedTile:
+    def __init__(self, scope: Scope, stage: PackStage, block: Index, warp: Index) -> None:
+        self.scope, self.packing, self.coordinates = scope, stage.packing, stage.recipe.coordinates
+        self.number = scope.below(block, stage.packing.tiles.size)
+        k_tile, row_block, self.matrix = stage.packing.tiles.coordinate(self.number)
+        self.first_k = let("first_k", scope.count(k_tile * K_TILE))
+        self.first_row = let("first_row", scope.count(row_block * PACKED_ROWS) + warp * WARP_ROWS)
+
+    def places(self, row: Index, k: Index) -> Places:
+        """Padding repeats the last row or position. It meets zeros or is dropped, so it need only be finite."""
+        axes = self.coordinates
+        return {
+            **dict(zip(axes.matrix, split_index(self.matrix, [axis.extent for axis in axes.matrix]))),
+            axes.row: let("row", T.min(self.first_row + row, constant(axes.row.extent) - 1)),
+            axes.depth: let("k", T.min(self.first_k + k, constant(axes.depth.extent) - 1)),
+        }
+
+    def store(self, bits: int, byte: Index, value: Expr) -> None:
+        per_tile = self.packing.packed_tile_bytes * 8 // bits
+        index = self.number * per_tile + self.scope.below(byte // (bits // 8), per_tile)
+        self.scope.store([Store(self.packing.key, bits, index, value)])
+
+
+def _word(scope: Scope, stage: PackStage, codes: Buffer, index: int) -> Expr:
+    """One of a thread's words. Bits that are neighbours both in a code and in the word move together."""
     result: Expr = Int(0)
-    for slot, places in enumerate(recipe.places):
+    for slot, places in enumerate(stage.recipe.places):
         here = [(bit, place % 32) for bit, place in enumerate(places) if place // 32 == index]
-        for _, neighbours in groupby(here, key=lambda pair: pair[1] - pair[0]):
-            run = list(neighbours)
-            spans = [list(span) for _, span in groupby(enumerate(run), key=lambda item: item[1][0] - item[0])]
-            for span in spans:
-                bit, place = span[0][1]
-                result = word(
-                    "deposit", result, bit_field(Register(f"{codes}[{slot}]", "int32"), bit, len(span)), place
-                )
+        for _, span in groupby(enumerate(here), key=lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
+            moved = [pair for _, pair in span]
+            code = scope.symbol(codes[slot], low=-(2**31))
+            result = word("deposit", result, bit_field(code, moved[0][0], len(moved)), moved[0][1])
     return result

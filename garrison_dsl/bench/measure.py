@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from garrison_dsl.backends.parallel import build_all
 from garrison_dsl.bench.peers import Layer, Peer, peers_for
 from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
@@ -23,7 +24,6 @@ from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.runtime.timing import Calls, copies_needed, host_microseconds, microseconds
 from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
-from garrison_dsl.toolchain.parallel import build_all
 
 OURS = "Garrison"
 _ROUTINGS = 8  # one routing of a few tokens would find its experts in L2

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from importlib.resources import files
 
+from garrison_dsl.backends import backend_of
 from garrison_dsl.cli import options
 from garrison_dsl.cli.progress import progress
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.text import show_format, show_kernel
 from garrison_dsl.language import Module, parse, read_source, resolve, show_tree
+from garrison_dsl.passes.emit import describe_launch
 from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.plan.launch import Launch
 from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
-from garrison_dsl.toolchain import build, frontend
 
 ALL_PASSES = ("parse", "resolve", *PASSES)
 _COMMENT_MARKS = {"tilelang": "#", "tir": "#", "source": "//", "ptx": "//", "sass": "//"}
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--emit",
         choices=_COMMENT_MARKS,
-        help="each launch's TileLang program, its TIR before TileLang's passes, its CUDA, Metal or C, its PTX or SASS",
+        help="each launch's plan and template, its TIR before TileLang's passes, its CUDA, Metal or C, its PTX or SASS",
     )
     parser.add_argument("--preparation", action="store_true", help="with --emit: the programs that pack the weights")
 
@@ -67,29 +68,26 @@ def _resolved(module: Module, name: str | None) -> str:
 
 
 def _print_programs(heading: str, request: Request, language: str, preparation: bool) -> None:
-    if language in ("ptx", "sass") and request.target.backend != "cuda":
+    backend = backend_of(request.target)
+    if language not in ("tilelang", *backend.languages):
         message = f"the {request.target.name} target has no {language.upper()}"
         raise error(message, "name a CUDA target, as in --target sm90, or use --emit source")
     plan, mark = lower(request), _COMMENT_MARKS[language]
-    programs = plan.preparation if preparation else plan.programs
-    if not programs:
+    launches = plan.launches.prepare.packers if preparation else plan.launches.run
+    if not launches:
         message = f"'{request.kernel.name}' packs nothing on the {plan.path} path"
         raise error(message, "leave out --preparation; `garrison explain` says why that path is taken")
     print(f"{mark} {heading}")
-    for program in programs:
-        if language != "tilelang":
-            progress(f"compiling {program.name}")
-        print(f"\n{mark} program {program.name}\n{_code(program, request.target, language).rstrip()}")
+    for launch in launches:
+        if language == "tilelang":
+            code = _template_under_plan(launch)
+        else:
+            progress(f"compiling {launch.program.name}")
+            code = backend.show(launch.program, request.target, language)
+        print(f"\n{mark} program {launch.program.name}\n{code.rstrip()}")
 
 
-def _code(program: Program, target: Target, language: str) -> str:
-    match language:
-        case "tir":
-            return frontend.prim_func(program).script()
-        case "source":
-            return build.source_of(program, target).text
-        case "ptx":
-            return build.assemble(program, target, "ptx").read_text()
-        case "sass":
-            return build.disassemble(program, target)
-    return program.text
+def _template_under_plan(launch: Launch) -> str:
+    module = launch.program.stage.template.replace(".", "/")
+    source = (files("garrison_dsl.templates") / f"{module}.py").read_text(encoding="utf-8")
+    return "".join(f"# {line}\n" for line in describe_launch("launch", launch)) + source

@@ -32,11 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
+    from garrison_dsl.backends.parallel import build_all
     from garrison_dsl.cli.execution import compare_on_exact_inputs, device_for, run_and_compare
     from garrison_dsl.runtime import plans
     from garrison_dsl.runtime.machine import machine_for
     from garrison_dsl.tensors import random_inputs
-    from garrison_dsl.toolchain.parallel import build_all
 
     device, failures = torch.device("cpu") if arguments.emulate else device_for(target), 0
     print(f"on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}")

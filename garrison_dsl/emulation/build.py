@@ -10,7 +10,7 @@ from pathlib import Path
 from garrison_dsl.emulation.accesses import checking_flags
 from garrison_dsl.emulation.inline_asm import translate_asm
 from garrison_dsl.errors import error
-from garrison_dsl.ir.program import DeviceSource
+from garrison_dsl.plan.launch import DeviceSource
 from garrison_dsl.toolchain.cache import cached
 from garrison_dsl.toolchain.tools import (
     INCLUDE_DIR,

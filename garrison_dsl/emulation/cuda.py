@@ -15,7 +15,7 @@ from garrison_dsl.emulation.accesses import Region, isolated
 from garrison_dsl.emulation.build import THREAD_SYMBOL, kernel_library, runtime_library
 from garrison_dsl.emulation.models import ARCHITECTURES
 from garrison_dsl.errors import Error, error
-from garrison_dsl.ir.program import DeviceSource, Parameter, Program, TensorMap
+from garrison_dsl.plan.launch import DeviceSource, Parameter, Program, TensorMap
 
 _SCALARS: dict[str, Callable[[Any], Any]] = {
     "int32": ctypes.c_int32,
@@ -82,8 +82,7 @@ class _Kernel:
     ) -> None:
         program = self.program
         raw = scalars | {name: ctypes.c_uint64(region.start) for name, region in tensors.items()}
-        if program.tensor_map:
-            raw[f"{program.tensor_map.tensor}_desc"] = _encode(program, program.tensor_map, raw)
+        raw |= {each.name: _encode(program, each, raw) for each in program.tensor_maps}
         arguments = [ctypes.addressof(raw[name]) for name in self.source.arguments]
         launch = _Launch(
             thread=self.thread,

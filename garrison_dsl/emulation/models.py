@@ -70,6 +70,12 @@ MODELS = (
     Model(r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16", "movmatrix"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124]){_SHARED}\.b16", "ldmatrix", r"\1, false"),
     Model(rf"ldmatrix\.sync\.aligned\.m8n8\.x([124])\.trans{_SHARED}\.b16", "ldmatrix", r"\1, true"),
+    Model(
+        rf"ldmatrix\.sync\.aligned\.m8n16\.x([124]){_SHARED}\.b8x16\.b4x16_p64",
+        "ldmatrix_b4x16_p64",
+        r"\1",
+        (1000, 1200),
+    ),
     Model(r"elect\.sync", "elect", "", _FROM_900),
     Model(r"bar\.sync", "bar_sync"),
     # Transaction barriers and asynchronous copies

@@ -1,26 +1,23 @@
-"""The C++ of an exported library's four functions. It does in C++ what `runtime.launch` does in Python."""
+"""The C++ of an exported library's four functions: its launch plans, printed, behind checks of the arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from garrison_dsl.export.interface import ALIGNMENT, Argument, Interface, Variant
-from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, constant, op, product, substitute
+from garrison_dsl.backends.library import LibraryBackend
+from garrison_dsl.export.interface import Argument, Interface, Variant, laid_out
+from garrison_dsl.ir.expr import COMPARISONS, Expr, Int, Op, Size, product, substitute
 from garrison_dsl.ir.lowered import MOST_INDEX, Register
-from garrison_dsl.ir.program import Program, Scratch
 from garrison_dsl.ir.types import BFLOAT16, ElementType, IntType
-from garrison_dsl.passes.emit import GROUPS
-from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
-from garrison_dsl.plan.results import ORDER
-from garrison_dsl.templates.packer import FAULTS
-from garrison_dsl.templates.tuned.work import SPLIT_K
-from garrison_dsl.templates.writer import BLOCKS
+from garrison_dsl.plan.launch import FAULTS, GROUPS, ORDER, Launch
+from garrison_dsl.plan.packing import RECIPE_FAILS
+from garrison_dsl.plan.work import GRID
 
 SIGNATURE = "(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)"
 
 
 def usages(interface: Interface) -> dict[str, str]:
-    packed = ["packed: uint8[packed_bytes]"] * bool(interface.packed_bytes)
+    packed = ["packed: uint8[packed_bytes]"] if interface.packed_bytes else []
     run = [*map(str, (*interface.inputs, *interface.outputs)), *packed, "workspace: uint8[workspace_bytes]"]
     return {
         "packed_bytes": "packed_bytes()",
@@ -34,8 +31,8 @@ def program_symbol(number: int) -> str:
     return f"gq_program{number}"
 
 
-def entry_points(interface: Interface) -> str:
-    writer, has_packed = _Writer(interface), bool(interface.packed_bytes)
+def entry_points(interface: Interface, backend: LibraryBackend) -> str:
+    writer, has_packed = _Writer(interface, backend), bool(interface.packed_bytes)
     counts = {
         "packed_bytes": 0,
         "prepare": len(interface.weights) + has_packed,
@@ -43,20 +40,19 @@ def entry_points(interface: Interface) -> str:
         "run": len(interface.inputs) + len(interface.outputs) + has_packed + 1,
     }
     bodies = [_returning(f"{interface.packed_bytes}"), writer.prepare(), writer.workspace_bytes(), writer.run()]
-    on_cpu = interface.plan.request.target.backend == "cpu"
-    lines = ['#include "garrison/exported.h"', *(["#include <omp.h>"] * on_cpu)]
+    lines = ['#include "garrison/exported.h"', *backend.exported_includes]
     lines += [f'extern "C" int {program_symbol(number)}{SIGNATURE};' for number in range(len(interface.programs))]
     for (name, usage), body in zip(usages(interface).items(), bodies):
         lines.append(f'\nextern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_{name}{SIGNATURE} {{')
-        lines.append(f'  GqCall call("{usage}", {"kDLCPU" if on_cpu else "kDLCUDA"}, args);')
+        lines.append(f'  GqCall call("{usage}", {backend.dlpack_device}, args);')
         lines.append(f'  if (count != {counts[name]}) return -call.refuse("the number of arguments is wrong");')
         lines += [*(f"  {line}" for line in body), "  return 0;", "}"]
     return "\n".join(lines) + "\n"
 
 
 class _Writer:
-    def __init__(self, interface: Interface) -> None:
-        self.interface, self.programs = interface, interface.programs
+    def __init__(self, interface: Interface, backend: LibraryBackend) -> None:
+        self.interface, self.backend, self.programs = interface, backend, interface.programs
         self.sizes: dict[Expr, Expr] = {Size(name): Size(f"size{n}") for n, name in enumerate(interface.sizes)}
 
     def prepare(self) -> Iterator[str]:
@@ -66,17 +62,20 @@ class _Writer:
         yield from self._checks(interface.weights)
         yield _must(f'call.wrong_buffer({len(interface.weights)}, "packed", {interface.packed_bytes})')
         places = {**_places(interface.weights), **self._packed_places(len(interface.weights))}
-        yield _must(f"call.clear({places[FAULTS]}, 4)")
-        if interface.group_reader:
-            yield from self._launch(interface.group_reader, {**places, GROUPS: places[ORDER]}, {})
-            yield _must(f"call.sort_groups({places[ORDER]}, {constant(plan.b_operands[0].along.extent)})")
-        for program in plan.preparation:
-            yield from self._launch(program, places, {})
-        serious = RECIPE_FAILS | CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * any(each.late for each in plan.b_operands)
+        preparation = plan.launches.prepare
+        for result in preparation.results:
+            if result.zeroed:
+                yield _must(f"call.clear({places[result.key]}, {self._c(result.bytes)})")
+        if preparation.group_reader:
+            (order,) = (each for each in preparation.results if each.key == ORDER)
+            yield from self._launch(preparation.group_reader, {**places, GROUPS: places[ORDER]})
+            yield _must(f"call.sort_groups({places[ORDER]}, {self._c(order.bytes // 4)})")
+        for packer in preparation.packers:
+            yield from self._launch(packer, places)
         yield "int faults = 0;"
         yield _must(f"call.read(&faults, {places[FAULTS]}, 4)")
         why = "some weights are not finite or are outside this kernel's range; export it with --in-place"
-        yield f'if (faults & {serious}) return gq_fail("{why}");'
+        yield f'if (faults & {RECIPE_FAILS | preparation.overflow_faults}) return gq_fail("{why}");'
 
     def workspace_bytes(self) -> Iterator[str]:
         for number, name in enumerate(self.interface.sizes):
@@ -85,7 +84,10 @@ class _Writer:
         yield from self._size_limits()
         for variant in self.interface.variants:
             yield f"if ({self._applies(variant)}) {{"
-            yield from (f"  {line}" for line in (*_returning(self._c(self._workspace(variant)[1])), "return 0;"))
+            yield from (
+                f"  {line}"
+                for line in (*_returning(self._c(laid_out(variant.plan.launches.workspace)[1])), "return 0;")
+            )
             yield "}"
 
     def run(self) -> Iterator[str]:
@@ -107,50 +109,31 @@ class _Writer:
             yield "}"
 
     def _variant(self, variant: Variant, places: dict[str, str], workspace: int) -> Iterator[str]:
-        starts, total = self._workspace(variant)
+        launches = variant.plan.launches
+        starts, total = laid_out(launches.workspace)
         yield _must(f'call.wrong_buffer({workspace}, "workspace", {self._c(total)})')
-        places = {**places, **{each.key: f"call.data({workspace}) + {self._c(start)}" for each, start in starts}}
-        for scratch, _ in starts:
-            yield from [_must(f"call.clear({places[scratch.key]}, {self._c(scratch.bytes)})")] * scratch.zeroed
-        for output in self.interface.outputs if variant.plan.zeroes_output else ():
+        places = {**places, **{key: f"call.data({workspace}) + {self._c(start)}" for key, start in starts.items()}}
+        for scratch in launches.workspace:
+            if scratch.zeroed:
+                yield _must(f"call.clear({places[scratch.key]}, {self._c(scratch.bytes)})")
+        for output in self.interface.outputs if launches.zeroes_output else ():
             size = product(*output.shape or (), Int(output.word.bits // 8))
             yield _must(f"call.clear({places[output.key]}, {self._c(size)})")
-        for program in variant.plan.programs:
-            yield from self._launch(program, places, self._launch_sizes(variant))
+        for launch in launches.run:
+            yield from self._launch(launch, places)
         yield "return 0;"
 
-    def _launch_sizes(self, variant: Variant) -> dict[Expr, Expr]:
-        plan, tiling = variant.plan, variant.plan.tiling
-        if plan.tensor_cores is None:
-            return {}
-        blocks: Expr = Int(plan.request.target.sm_count * tiling.ctas_per_sm)
-        if plan.tensor_cores.matrices.kind == "flat":
-            tiles = op("cdiv", plan.row_count, tiling.block_m) * op("cdiv", plan.column.extent, tiling.block_n)
-            blocks = op("min", blocks, tiles * tiling.split_k)
-        return {Size(BLOCKS): blocks, Size(SPLIT_K): Int(tiling.split_k)}
-
-    def _workspace(self, variant: Variant) -> tuple[list[tuple[Scratch, Expr]], Expr]:
-        known, starts, end = self._launch_sizes(variant), [], Int(0)
-        for scratch in variant.plan.scratch:
-            size = substitute(scratch.bytes, known)
-            starts.append((Scratch(scratch.key, size, scratch.zeroed), end))
-            end = end + op("cdiv", size, ALIGNMENT) * ALIGNMENT
-        return starts, end
-
-    def _launch(self, program: Program, places: dict[str, str], known: dict[Expr, Expr]) -> Iterator[str]:
-        # Registers, because a Size could have the name of one of the spec's.
-        named, blocks = {**known, Size(BLOCKS): Register("blocks", "int64")}, substitute(program.blocks, known)
-        yield f"if (const int64_t blocks = {self._c(blocks)}) {{"
-        for number, (key, value) in enumerate(program.derived):
+    def _launch(self, launch: Launch, places: dict[str, str]) -> Iterator[str]:
+        # Derived sizes become registers, because a Size could have the name of one of the spec's.
+        program, named = launch.program, dict[Expr, Expr]({GRID: Register("blocks", "int64")})
+        yield f"if (const int64_t blocks = {self._c(launch.grid)}) {{"
+        for number, (size, value) in enumerate(launch.derived):
             yield f"  const int64_t derived{number} = {self._c(substitute(value, named))};"
             yield f'  if (derived{number} > {MOST_INDEX}) return gq_fail("the call is too large; split the batch");'
-            named[Size(key)] = Register(f"derived{number}", "int64")
+            named[size] = Register(f"derived{number}", "int64")
         values = [places.get(each.key) or self._c(substitute(Size(each.key), named)) for each in program.parameters]
-        values += [
-            "blocks",
-            *["int64_t(omp_get_max_threads())"] * (self.interface.plan.request.target.backend == "cpu"),
-        ]
-        yield "  " + _must(f"call.launch({program_symbol(self.programs.index(program))}, {{{', '.join(values)}}})")
+        arguments = ", ".join([*values, "blocks", *self.backend.exported_arguments])
+        yield "  " + _must(f"call.launch({program_symbol(self.programs.index(program))}, {{{arguments}}})")
         yield "}"
 
     def _checks(self, arguments: Sequence[Argument]) -> Iterator[str]:

@@ -8,14 +8,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from garrison_dsl.backends import backend_of
+from garrison_dsl.backends.launcher import ENTRY
+from garrison_dsl.backends.library import HOST_FLAGS, LibraryBackend, includes
+from garrison_dsl.backends.parallel import build_all
 from garrison_dsl.export.entry_points import SIGNATURE, entry_points, program_symbol, usages
 from garrison_dsl.export.interface import Argument, Interface, interface_of
-from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.text import show
+from garrison_dsl.plan.launch import Launch, Program
 from garrison_dsl.plan.results import Request
-from garrison_dsl.toolchain import build
-from garrison_dsl.toolchain.launcher import ENTRY
-from garrison_dsl.toolchain.parallel import build_all
 from garrison_dsl.toolchain.tools import host_compiler, run_tool
 
 MANIFEST_VERSION = 1
@@ -23,36 +24,31 @@ _STORED_PATHS = {"tensor-core": "tuned", "simt": "general"}  # as version 1 spel
 
 
 def export(request: Request) -> dict[str, bytes]:
-    interface, target = interface_of(request), request.target
+    interface, target, backend = interface_of(request), request.target, backend_of(request.target)
     build_all(interface.programs, target)
     manifest = _manifest(interface)
-    if target.backend == "metal":
+    if isinstance(backend, LibraryBackend):
+        manifest.update(functions=usages(interface), packed_bytes=interface.packed_bytes, host=platform.machine())
+        files = {".so": _library(interface, backend), ".h": _header(interface).encode()}
+    else:
         manifest["variants"] = _metal_variants(interface)
         files = {
-            _metal_suffix(interface, each): build.source_of(each, target).text.encode() for each in interface.programs
+            _metal_suffix(interface, each): backend.source(each, target).text.encode() for each in interface.programs
         }
-    else:
-        manifest.update(functions=usages(interface), packed_bytes=interface.packed_bytes, host=platform.machine())
-        files = {".so": _library(interface), ".h": _header(interface).encode()}
     return {**files, ".json": json.dumps(manifest, indent=1).encode() + b"\n"}
 
 
-def _library(interface: Interface) -> bytes:
+def _library(interface: Interface, backend: LibraryBackend) -> bytes:
     """Each program keeps the launcher that Garrison itself calls, under a name of its own."""
-    compiler, target, linked = host_compiler(), interface.plan.request.target, ["-ldl"]
-    linked += ["-fopenmp"] * (target.backend == "cpu")
+    compiler, target, linked = host_compiler(), interface.plan.request.target, backend.link_flags
     with tempfile.TemporaryDirectory() as folder:
         for number, program in enumerate(interface.programs):
-            text, flags = build.host_source(program, target)
+            text, flags = backend.host_source(program, target)
             renamed = [f"-D__tvm_ffi_{ENTRY}={program_symbol(number)}", "-DGQ_LINKAGE="]
-            run_tool(
-                [compiler, *flags, *renamed, *build.includes(), "-c", "-xc++", "-", "-o", f"{folder}/{number}.o"], text
-            )
-        Path(folder, "entry.cpp").write_text(entry_points(interface))
+            run_tool([compiler, *flags, *renamed, *includes(), "-c", "-xc++", "-", "-o", f"{folder}/{number}.o"], text)
+        Path(folder, "entry.cpp").write_text(entry_points(interface, backend))
         sources = sorted(map(str, Path(folder).iterdir()))
-        run_tool(
-            [compiler, *build.HOST_FLAGS, "-O1", *build.includes(), *sources, "-o", f"{folder}/kernel.so", *linked]
-        )
+        run_tool([compiler, *HOST_FLAGS, "-O1", *includes(), *sources, "-o", f"{folder}/kernel.so", *linked])
         return Path(folder, "kernel.so").read_bytes()
 
 
@@ -96,26 +92,30 @@ def _metal_suffix(interface: Interface, program: Program) -> str:
 
 
 def _metal_variants(interface: Interface) -> list[dict[str, Any]]:
-    def launch(program: Program) -> dict[str, Any]:
-        source = build.source_of(program, interface.plan.request.target)
+    target = interface.plan.request.target
+
+    def described(launch: Launch) -> dict[str, Any]:
+        program, source = launch.program, backend_of(target).source(launch.program, target)
         ordered = [next(each for each in program.parameters if each.name == name) for name in source.arguments]
         return {
             "file": _metal_suffix(interface, program),
             "function": source.entry,
-            "threadgroups": show(program.blocks),
+            "threadgroups": show(launch.grid),
             "threads": program.threads,
-            "derived": {key: show(value) for key, value in program.derived},
+            "derived": {size.name: show(value) for size, value in launch.derived},
             "buffers": [each.key for each in ordered if each.dtype == "tensor"],
             "scalars": [{"name": each.key, "dtype": each.dtype} for each in ordered if each.dtype != "tensor"],
         }
 
     return [
         {
-            "rows": show(plan.row_count),
+            "rows": show(variant.plan.row_count),
             "most_rows": variant.most_rows,
             "zeroes_outputs": plan.zeroes_output,
-            "scratch": [{"name": each.key, "bytes": show(each.bytes), "zeroed": each.zeroed} for each in plan.scratch],
-            "launches": list(map(launch, plan.programs)),
+            "scratch": [
+                {"name": each.key, "bytes": show(each.bytes), "zeroed": each.zeroed} for each in plan.workspace
+            ],
+            "launches": list(map(described, plan.run)),
         }
-        for variant, plan in ((variant, variant.plan) for variant in interface.variants)
+        for variant, plan in ((variant, variant.plan.launches) for variant in interface.variants)
     ]

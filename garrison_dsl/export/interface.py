@@ -6,19 +6,18 @@ import itertools
 from dataclasses import dataclass, replace
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.ir.expr import Expr, Size, constant
+from garrison_dsl.ir.expr import Expr, Int, Size, constant, op
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import field_key
-from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.simplify import Linear, simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import ElementType, IntType
 from garrison_dsl.language import check_kernel_at
-from garrison_dsl.passes import emit, schedule
+from garrison_dsl.passes import schedule
 from garrison_dsl.passes.pipeline import PASSES, lower_through
-from garrison_dsl.plan.results import ORDER, Emitted, Request, Scheduled
-from garrison_dsl.templates.packer import FAULTS
+from garrison_dsl.plan.launch import Program, Scratch, keys_of
+from garrison_dsl.plan.results import Emitted, Request, Scheduled
 
 ALIGNMENT = 256
 _PROBED_ROWS = [1 << power for power in range(3, 13)]
@@ -57,7 +56,6 @@ class Interface:
     sizes: dict[str, tuple[int, int, Linear]]  # each dynamic size: the argument of `run` and the axis that shows it
     packed: dict[str, int]  # where each of `prepare`'s results starts in its buffer
     packed_bytes: int
-    group_reader: Program | None
 
     @property
     def plan(self) -> Emitted:
@@ -65,8 +63,8 @@ class Interface:
 
     @property
     def programs(self) -> list[Program]:
-        launched = (program for variant in self.variants for program in variant.plan.programs)
-        return list(dict.fromkeys([*filter(None, [self.group_reader]), *self.plan.preparation, *launched]))
+        run = (launch for variant in self.variants for launch in variant.plan.launches.run)
+        return list(dict.fromkeys(launch.program for launch in (*self.plan.launches.prepare.launches, *run)))
 
 
 def interface_of(request: Request) -> Interface:
@@ -77,20 +75,27 @@ def interface_of(request: Request) -> Interface:
         scheduled = lower_through(replace(request, may_fold=False), "schedule")
     variants = _variants(scheduled)
     plan = variants[0].plan
-    reader = emit.group_reader(plan) if plan.tensor_cores else None
     every = [each for argument in request.kernel.arguments for each in _stored(plan.tensors[argument.name], request)]
-    packing = {each.key for program in (*plan.preparation, *filter(None, [reader])) for each in program.parameters}
-    running = {each.key for variant in variants for program in variant.plan.programs for each in program.parameters}
+    preparation = plan.launches.prepare
+    packing, running = (
+        keys_of(preparation.launches),
+        set().union(*(keys_of(each.plan.launches.run) for each in variants)),
+    )
     inputs = tuple(each for each in every if each.key in running or each.key not in packing)
     outputs = tuple(_stored(plan.epilogue.tensor, request))
-    lengths = (
-        {FAULTS: 4, ORDER: 4 * constant(plan.b_operands[0].along.extent) * bool(reader)} if plan.tensor_cores else {}
-    )
-    lengths.update({packing.key: packing.bytes for packing in plan.packings})
-    starts = list(itertools.accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in lengths.values()), initial=0))
+    starts, end = laid_out(preparation.results)
     sizes = {name: _shown_by(name, (*inputs, *outputs)) for name in request.expected_sizes}
     weights = tuple(each for each in every if each.key in packing)
-    return Interface(variants, weights, inputs, outputs, sizes, dict(zip(lengths, starts)), starts[-1], reader)
+    packed = {key: constant(start) for key, start in starts.items()}
+    return Interface(variants, weights, inputs, outputs, sizes, packed, constant(end))
+
+
+def laid_out(parts: tuple[Scratch, ...]) -> tuple[dict[str, Expr], Expr]:
+    """Where each part starts in one buffer of the caller's, and that buffer's size."""
+    starts, end = {}, Int(0)
+    for part in parts:
+        starts[part.key], end = end, end + op("cdiv", part.bytes, ALIGNMENT) * ALIGNMENT
+    return starts, end
 
 
 def _variants(plan: Scheduled) -> tuple[Variant, ...]:

@@ -1,4 +1,4 @@
-"""Tensor-core instructions. The column operand is their first, so the product is computed transposed."""
+"""Tensor-core instructions. `a_type` and `b_type` are PTX's: a GEMM swaps its operands, so A holds the weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SCALE_NAMES = {E8M0: "ue8m0", E4M3: "ue4m3"}
 
 @dataclass(frozen=True)
 class BlockScale:
-    """The instruction itself multiplies each `grain` products by one scale of each operand. It ignores their signs."""
+    """The instruction multiplies each `group_size` products by one scale of each operand. It ignores their signs."""
 
     type: FloatType
     group_size: int
@@ -32,7 +32,7 @@ class Instruction:
     a_type: Carrier
     b_type: Carrier
     bits: int  # the room that an element takes, in registers and in shared memory
-    macs_per_clock: int  # of one multiprocessor
+    macs_per_clock: int  # of one SM
     accumulator_bits: int = 24  # of precision, while products are added inside the tensor core
     kind: str = ""
     scale: BlockScale | None = None
@@ -52,11 +52,11 @@ class Instruction:
     @property
     def scale_depth(self) -> int:
         """How many products one 32-bit word of block scales covers."""
-        return 4 * self.k if self.family == "tcgen05" else self.k
+        return 4 * self.k if self.uses_tensor_memory else self.k
 
     @property
     def fragment(self) -> Layout:
-        """(lane, value) to row + 16 * k, for a warp's part of the column operand. Values fill four registers."""
+        """(lane, value) to row + 16 * k, for a warp's part of the instruction's A. Values fill four registers."""
         packed = 32 // self.bits
         return Layout(((4, 8), (packed, 2, 2)), ((16 * packed, 1), (16, 8, 64 * packed)))
 
@@ -64,8 +64,17 @@ class Instruction:
         """Where a code starts in its room: in a byte, FP6 takes the low six bits and FP4 the top four of those."""
         return 6 - carrier.bits if carrier.bits < self.bits else 0
 
-    def describe(self, carrier: Carrier) -> str:
-        return f"{carrier}{' in a byte' * (carrier.bits < self.bits)}"
+    @property
+    def reads_a_from_registers(self) -> bool:
+        return self.family != "tcgen05"
+
+    @property
+    def reads_b_from_registers(self) -> bool:
+        return self.family == "mma"
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        return self.family == "tcgen05"
 
     def shape(self, block_m: int | str = "N") -> str:
         return {"wgmma": f"m64n{block_m}", "mma": "m16n8", "tcgen05": f"m128n{block_m}"}[self.family] + f"k{self.k}"
@@ -73,7 +82,8 @@ class Instruction:
     def opcode(self, block_m: int | str = "N") -> str:
         total = "s32" if self.sums_integers else "f32"
         types = f"{total}.{PTX_NAMES[self.a_type]}.{PTX_NAMES[self.b_type]}"
-        kind = f".kind::{self.kind}{'.block_scale' * bool(self.scale)}" if self.kind else ""
+        kind = f".kind::{self.kind}" if self.kind else ""
+        kind += ".block_scale" if self.scale else ""
         if self.family == "tcgen05":
             return f"tcgen05.mma.cta_group::1{kind}"
         if self.family == "wgmma":

@@ -18,10 +18,13 @@ class Target:
     capability: int = 0  # 90 for SM90
     arch: str = ""  # as nvcc spells it
     instructions: tuple[Instruction, ...] = field(default=(), repr=False)
-    has_tma: bool = False  # a copy engine for whole tiles
-    has_setmaxnreg: bool = False  # between the warpgroups of a block
+    has_tma: bool = False
+    has_setmaxnreg: bool = False
     converts_fp8: bool = False
-    shared_bytes: int = 0  # of one multiprocessor; each resident block costs 1 KiB of it
+    float32_kernel: str = "simt"  # the path of a GEMM that none of the instructions can take
+    flushes_subnormals: bool = False
+    mean_bytes: int = 16  # of the running total and count from which `encode` takes a mean
+    shared_bytes: int = 0  # of one SM; each resident CTA costs 1 KiB of it
     registers: int = 64 * KIB
     threads: int = 2048
     sm_count: int = 1  # the runtime puts the device's own count here
@@ -38,7 +41,7 @@ _HOPPER = wide("wgmma", 2048) + integer("wgmma", 4096) + fp8("wgmma", 4096, accu
 _SM80 = Target("sm80", "cuda", 80, "sm_80", _AMPERE, shared_bytes=164 * KIB, sm_count=108, clocks_per_us=1400)
 _SM86 = Target("sm86", "cuda", 86, "sm_86", wide("mma", 256) + integer("mma", 1024), shared_bytes=100 * KIB)
 _ROWS = (
-    Target("cpu", "cpu", evidence="ran on hardware"),
+    Target("cpu", "cpu", float32_kernel="cpu", threads=1, evidence="ran on hardware"),
     replace(_SM80, dram_bytes_per_us=1.7e6),
     replace(_SM86, threads=1536, sm_count=82, dram_bytes_per_us=0.85e6),
     Target(
@@ -84,7 +87,15 @@ _ROWS = (
         clocks_per_us=2400,
         dram_bytes_per_us=1.6e6,
     ),
-    Target("metal", "metal", shared_bytes=32 * KIB, threads=1024),
+    Target(
+        "metal",
+        "metal",
+        float32_kernel="metal",
+        flushes_subnormals=True,
+        mean_bytes=88,
+        shared_bytes=32 * KIB,
+        threads=1024,
+    ),
 )
 TARGETS = {row.name: row for row in _ROWS}
 

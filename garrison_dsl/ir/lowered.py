@@ -32,7 +32,7 @@ class Axis(Expr):
 
 @node
 class Var(Expr):
-    """An integer of the generated program, written as `text`, that lies from `low` to `high`."""
+    """Stands for an int32 of the generated program that lies from `low` to `high`."""
 
     text: str
     high: int = INT32_MAX
@@ -48,7 +48,7 @@ class Var(Expr):
 
 @node
 class Register(Expr):
-    """A real or a 32-bit word of the generated program, written as `text`."""
+    """Stands for a real or a word of the generated program."""
 
     text: str
     dtype: Dtype = "float32"
@@ -121,6 +121,7 @@ class Code(_Wrapper):
     """The code of type `type` nearest to a value. Of a slot of that type it is the stored bits, NaN or not."""
 
     type: ElementType
+    overflows: bool = False  # a 16- or 32-bit float goes to infinity instead of saturating
 
     def __str__(self) -> str:
         return f"code({show(self.value)})"
@@ -218,6 +219,14 @@ def word(name: str, *args: Expr | int) -> Call:
 
 def real(name: str, *args: Expr | int | float) -> Call:
     return Call(name, tuple(map(lift, args)), "float32")
+
+
+def load(key: str, bits: int, index: Expr) -> Call:
+    """The raw bits of a tensor, which is indexed in units of `bits`."""
+    name, args = f"ld_global_b{bits}", (Pointer(key), index)
+    if bits < 32:
+        return Call(name, args, "int32", (1 << bits) - 1, 0)
+    return Call(name, args, "uint32" if bits == 32 else "int64")
 
 
 def bit_field(source: Expr, first: Expr | int, count: int) -> Call:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
+from garrison_dsl.backends import backend_of
+from garrison_dsl.backends.parallel import build_all
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.program import Program
 from garrison_dsl.nn.base import QuantizedLayer, quantized_layers
 from garrison_dsl.nn.kernels import FLOATS, kernel_for
 from garrison_dsl.nn.parameter import QuantizedParameter
+from garrison_dsl.plan.launch import Program
 from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors.binding import describe
-from garrison_dsl.toolchain import build
-from garrison_dsl.toolchain.parallel import build_all
 
 _WORTH_WORKERS = 3  # a worker takes longer to start than fewer programs take to build
 
@@ -103,7 +103,7 @@ class _Call:
             return ()
         expected = {name: 1 for name in kernel.sizes if name not in sizes}
         request = Request(kernel, self.target, sizes, expected, frozenset({"w"}))
-        return plans.packers(request) if plans.packed(request).tensor_cores else ()
+        return tuple(launch.program for launch in plans.preparation(request).packers)
 
     def programs(self) -> tuple[Program, ...]:
         kernel = self._kernel()
@@ -155,7 +155,7 @@ def _build(programs: Iterable[tuple[Target, Program]]) -> None:
     """What this leaves out is built by its first call."""
     missing: dict[Target, list[Program]] = defaultdict(list)
     for target, program in dict.fromkeys(programs):
-        if not build.is_built(program, target):
+        if not backend_of(target).is_built(program, target):
             missing[target].append(program)
     for target, own in missing.items():
         if len(own) >= _WORTH_WORKERS:

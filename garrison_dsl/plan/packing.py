@@ -1,17 +1,19 @@
 """A prepared operand: what is stored, where it lies, and how a thread turns it into tensor-core registers.
 
-The operand is cut into blobs of 64 packed rows by 128 steps of depth. Each of a blob's four warps owns 16 rows,
-and each thread owns two neighbouring rows of them: 32 codes in each half of the depth, and its share of each stream.
+The operand is cut into packed tiles of 64 rows by one K tile of 128. Each of four warps owns 16 of the rows, and each
+thread two neighbouring rows: 32 codes in each half of the K tile, and its share of each group field. The group fields
+hold what a group of elements shares, such as scales and zero points.
 
-    blob:  | half 0: warp 0 .. warp 3 | half 1: warp 0 .. warp 3 | stream 0 | stream 1 | ...
+    packed tile:  | half 0: warp 0 .. warp 3 | half 1: warp 0 .. warp 3 | group field 0 | group field 1 | ...
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from garrison_dsl.hardware.instructions import Carrier
-from garrison_dsl.ir.expr import Expr, Int, walk
+from garrison_dsl.ir.expr import Expr, walk
 from garrison_dsl.ir.lowered import Axis, Register
 from garrison_dsl.layout import Layout
 
@@ -35,7 +37,7 @@ class Coordinates:
 
 @dataclass(frozen=True)
 class GroupField:
-    """One stored value for each row and each `grain` steps of depth."""
+    """One stored value for each row and each `group_size` positions along K."""
 
     code: Expr
     bits: int
@@ -48,7 +50,7 @@ class GroupField:
 
     @property
     def owners(self) -> int:
-        """How many different shares a blob holds."""
+        """How many different shares a packed tile holds."""
         return PACKED_ROWS // (WARP_ROWS if self.shared else 2)
 
 
@@ -76,7 +78,7 @@ class Recipe:
         """Whether a thread's two rows have the same `scales`."""
         rows = {self.coordinates.thread_row(which) for which in range(2)}
         per_row = any(each in rows for each in walk(*(scale for pair in self.scales for scale in pair)))
-        return not per_row and all(stream.shared for stream in self.group_fields)
+        return not per_row and all(field.shared for field in self.group_fields)
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,14 @@ class Packing:
     pieces: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
     field_offsets: tuple[int, ...]
     packed_tile_bytes: int
-    tiles: Layout  # (depth block, row block, matrix) to blob
+    tiles: Layout  # (K tile, row block, matrix) to the number of a packed tile
 
     @property
     def bytes(self) -> int:
         return self.packed_tile_bytes * self.tiles.size
 
-    def word_offset(self, half: Expr | int, warp: Expr, lane: Expr, word: int) -> Expr:
-        """The byte in a blob where a thread's word lies. Each load of a warp covers one dense run."""
+    def word_offset(self, half: Any, warp: Any, lane: Any, word: int) -> Any:
+        """The byte of a packed tile where a thread's word lies, in integers of any kind. A warp's loads are dense."""
         first = 0
         for piece in self.pieces:
             if word < first + piece:
@@ -101,14 +103,14 @@ class Packing:
             first += piece
         raise AssertionError(f"no word {word}")
 
-    def field_offset(self, number: int, stream: GroupField, warp: Expr, lane: Expr) -> Expr:
-        owner = warp if stream.shared else warp * 8 + lane // 4
-        return owner * stream.thread_bytes + Int(self.field_offsets[number])
+    def field_offset(self, number: int, field: GroupField, warp: Any, lane: Any) -> Any:
+        owner = warp if field.shared else warp * 8 + lane // 4
+        return owner * field.thread_bytes + self.field_offsets[number]
 
 
 def code_word(index: int) -> Register:
     return Register(f"codes[{index}]", "uint32")
 
 
-def group_word(stream: int, index: int) -> Register:
-    return Register(f"stream{stream}[{index}]", "uint32")
+def group_word(field: int, index: int) -> Register:
+    return Register(f"field{field}[{index}]", "uint32")

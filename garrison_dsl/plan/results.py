@@ -1,26 +1,26 @@
-"""What each pass leaves behind. Every stage extends the one before it."""
+"""What each pass leaves behind. Every result extends the one before it."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Expr, Int, product
+from garrison_dsl.ir.expr import Expr, product
 from garrison_dsl.ir.kernels import Kernel, Tensor
-from garrison_dsl.ir.lowered import Axis, Within
+from garrison_dsl.ir.lowered import Axis
 from garrison_dsl.ir.precision import Precision
-from garrison_dsl.ir.program import Program, Scratch
+from garrison_dsl.plan.encoding import Elementwise, Encoding
+from garrison_dsl.plan.launch import LaunchPlan, Program
+from garrison_dsl.plan.operands import Matrices, OperandPlan, Prepared
 from garrison_dsl.plan.packing import Packing, Recipe
 from garrison_dsl.plan.tiling import Estimate, Tiling
 
 # How far `prepare` found that the weights' values can be trusted: to suit a short recipe, only to fit the
 # carrier, or not even that.
 Trust = Literal["recipe", "carrier", "nothing"]
-ORDER = "$order"  # the tensor that sorts the packed axis by its groups
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Request:
     numbers: frozenset[str] = frozenset()  # scalar arguments that are passed by value
     trust: Trust = "recipe"
     groups_in_order: bool = False  # a stored group index is sorted already
-    may_fold: bool = True  # a stage's scales lie close enough together to be folded into the carrier
+    may_fold: bool = True  # a K tile's scales lie close enough together to be folded into the carrier
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
     too_large: str | None = None  # why the tensor-core kernel has no tiling, which shows only after `pack`
 
@@ -45,16 +45,6 @@ class Request:
 class Rejection:
     what: str
     why: str
-
-
-@dataclass(frozen=True)
-class Elementwise:
-    """`tensor[axes] = value`, with no sum."""
-
-    tensor: Tensor
-    axes: tuple[Axis, ...]
-    value: Expr
-    overflows: bool = False  # a 16- or 32-bit float goes to infinity instead of saturating
 
 
 @dataclass(frozen=True)
@@ -99,7 +89,7 @@ class Form:
 class Operand:
     """The product of `outer`, `late` and `value` where `guard` holds, and 0 elsewhere."""
 
-    along: Axis  # the direction in which grains are measured and codes are packed
+    along: Axis  # the direction in which group sizes are measured and codes are packed
     guard: Expr  # constant along the sum
     outer: tuple[Expr, ...]  # factors that are constant along the sum
     late: tuple[Expr, ...]  # factors that are constant along `along`, when that is not the sum
@@ -117,83 +107,49 @@ class Factored(Contracted):
 
 
 @dataclass(frozen=True)
-class Matrices:
-    """How a row finds its weight matrix."""
-
-    kind: Literal["flat", "batched", "ragged", "gathered"]
-    selectors: tuple[Within, ...] = ()
-    batch_axes: int = 0  # batched: this many leading axes pick the matrix
-    segments: int = 0  # ragged
-
-    @property
-    def extents(self) -> tuple[int, ...]:
-        return tuple(selector.size.value for selector in self.selectors if isinstance(selector.size, Int))
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.extents)
-
-    @property
-    def groups(self) -> int:
-        """Runs of rows in the device's table: one per matrix, and one at each end for rows that have none."""
-        return {"ragged": self.segments + 2, "gathered": self.count + 2}.get(self.kind, 0)
-
-
-@dataclass(frozen=True)
-class RowSource:
-    """Where the row operand's carrier values lie: each row is a dense run of one tensor, unless `code` is set."""
-
-    key: str
-    start: Expr  # of a row, in elements
-    present: Expr
-    length: int
-    pitch: int | None  # if the rows are evenly spaced, so that the copy engine can fetch them
-    scale: Expr | None = (
-        None  # a word for each `scale_group_size` steps: a float32 to promote by, or block scales' codes
-    )
-    scale_group_size: int = 128
-    code: Expr | None = None  # set where nothing can be copied, so that producers compute each element's code
-
-
-@dataclass(frozen=True)
 class TensorCores:
+    """What `select` decides for the tensor-core kernel, besides each operand's plan."""
+
     instructions: tuple[Instruction, ...]  # alike in all but their family
     transposed: bool
     matrices: Matrices
-    source: RowSource
-    pre_pass: Elementwise | None
-    promotion: int | None  # partial sums join the float32 total after this many products
-    folds_scales: bool  # the column operands', into the carrier; only a stage's largest is promoted
-    b_units: tuple[float, ...]  # each column operand travels divided by this
+    pre_pass: Elementwise | None  # a launch that copies or quantizes A into the carrier first
+    promotion: int | None  # partial accumulators join the float32 ones after this many products
+    folds_scales: bool  # B's scales go into the carrier, and only a K tile's largest is promoted
     epilogue: Expr
+    encoding: Encoding | None  # set if all that the output's `encode` reduces over lies within a tile
 
     @property
     def instruction(self) -> Instruction:
         return self.instructions[0]
 
+    def instruction_of(self, tiling: Tiling) -> Instruction:
+        return next(each for each in self.instructions if each.family == tiling.family)
+
 
 @dataclass(frozen=True)
 class Selected(Factored):
+    path: str  # "tensor-core", "elementwise", or the name of the target's float32 kernel
+    a_plans: tuple[OperandPlan, ...]
+    b_plans: tuple[OperandPlan, ...]
     tensor_cores: TensorCores | None
     rejections: tuple[Rejection, ...]
-
-    @property
-    def path(self) -> str:
-        if not self.gemms:
-            return "elementwise"
-        backend = self.request.target.backend
-        return "tensor-core" if self.tensor_cores else "simt" if backend == "cuda" else backend
 
 
 @dataclass(frozen=True)
 class Unpacked(Selected):
-    recipes: tuple[Recipe, ...]
     precision: Precision
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return tuple(b.recipe for b in self.b_plans if isinstance(b.origin, Prepared))
 
 
 @dataclass(frozen=True)
 class Packed(Unpacked):
-    packings: tuple[Packing, ...]
+    @property
+    def packings(self) -> tuple[Packing, ...]:
+        return tuple(b.packing for b in self.b_plans if isinstance(b.origin, Prepared))
 
 
 @dataclass(frozen=True)
@@ -206,18 +162,23 @@ class Scheduled(Packed):
 
 @dataclass(frozen=True)
 class Emitted(Scheduled):
-    preparation: tuple[Program, ...]  # run once, by `prepare`
-    programs: tuple[Program, ...]  # run in order on each call
-    scratch: tuple[Scratch, ...]
-    zeroes_output: bool
+    launches: LaunchPlan
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return tuple(launch.program for launch in self.launches.run)
+
+    @property
+    def preparation(self) -> tuple[Program, ...]:
+        return tuple(launch.program for launch in self.launches.prepare.packers)
 
     @property
     def all_programs(self) -> tuple[Program, ...]:
-        return (*self.preparation, *self.programs)
+        return tuple(launch.program for launch in (*self.launches.prepare.launches, *self.launches.run))
 
 
-_Stage = TypeVar("_Stage")
+_Result = TypeVar("_Result")
 
 
-def extend(earlier: Contracted, stage: type[_Stage], **new: Any) -> _Stage:
-    return stage(**{**{each.name: getattr(earlier, each.name) for each in fields(earlier)}, **new})
+def extend(earlier: Contracted, result: type[_Result], **new: Any) -> _Result:
+    return result(**{**{each.name: getattr(earlier, each.name) for each in fields(earlier)}, **new})

@@ -1,11 +1,13 @@
-"""How a GEMM is cut up among blocks and threads."""
+"""How a GEMM is cut up among CTAs and threads."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import Family
 from garrison_dsl.plan.packing import PACKED_ROWS
+
+WARP, WARPGROUP = 32, 128
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,17 @@ class Tiling:
     stages: int = 1
     producers: int = 0  # threads that copy
     family: Family | None = None
-    ctas_per_sm: int = 1  # blocks on one multiprocessor
+    ctas_per_sm: int = 1
     pair_table: bool = False  # two codes at a time are looked up in shared memory
-    k_slices: int = 1  # of consumers, which take the steps in turn and then add up their sums
+    k_slices: int = 1  # sliced-K: groups of consumers take alternate K tiles, and then add up their accumulators
     # The last two are arguments of the launch: changing them compiles nothing.
-    split_k: int = 1  # the most blocks that share a tile
-    ctas: int = 0
+    split_k: int = 1  # the most CTAs that share an output tile
+    ctas: int = 0  # the most CTAs of the launch; 0 stands for all that fit the device
+
+    @property
+    def compiled(self) -> Tiling:
+        """The part of the tiling that the compiled kernel depends on."""
+        return replace(self, split_k=1, ctas=0)
 
     @property
     def threads(self) -> int:
@@ -34,19 +41,22 @@ class Tiling:
 
     @property
     def warpgroups(self) -> int:
-        """The warpgroups of a team."""
-        return self.slice_threads // 128
+        """The warpgroups of one K slice."""
+        return self.slice_threads // WARPGROUP
 
     @property
     def mma_tiles(self) -> int:
-        """The 64-column tiles that each warpgroup computes."""
+        """The 64-column tiles that each warpgroup computes of one product."""
         return self.block_n // PACKED_ROWS // self.warpgroups
 
     def __str__(self) -> str:
         text = f"block_m={self.block_m} block_n={self.block_n} block_k={self.block_k} threads={self.threads}"
         if self.family is None:
             return text
-        text += " pair_table" * self.pair_table + f" k_slices={self.k_slices}" * (self.k_slices > 1)
+        if self.pair_table:
+            text += " pair_table"
+        if self.k_slices > 1:
+            text += f" k_slices={self.k_slices}"
         return f"{self.family} {text} stages={self.stages} ctas_per_sm={self.ctas_per_sm} split_k={self.split_k}"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from garrison_dsl.backends import backend_of
 from garrison_dsl.errors import Error, error
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.plan.results import Emitted
@@ -33,7 +34,8 @@ def check_once(machine: Machine, plan: Emitted) -> None:
             raise error(f"'{name}' {fault} on this {target} device: {comparison}", fix)
         record.write_text(str(comparison))
 
-    cached([machine.name, target, headers_digest(), *(program.text for program in plan.programs)], ".checked", check)
+    sources = (backend_of(machine.target).source(program, machine.target).text for program in plan.programs)
+    cached([machine.name, target, headers_digest(), *sources], ".checked", check)
 
 
 def _few_rows(plan: Emitted) -> Mapping[str, int]:

@@ -15,6 +15,7 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
+from garrison_dsl.plan.launch import keys_of
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans
@@ -46,7 +47,7 @@ class Kernel:
         return self._in_place(*args, **kwargs)
 
     def prepare(self, /, **arguments: Any) -> PreparedKernel:
-        """Fix some arguments, and pack the weights among them for the tuned kernel. Do not change them afterwards."""
+        """Fix some arguments, and pack the weights among them for the tensor cores. Do not change them afterwards."""
         return PreparedKernel(self._ir, self._emulated, arguments)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
@@ -162,7 +163,7 @@ class PreparedKernel:
             return None  # the first call has the true sizes, and either packs or says what is wrong
         packs = self._packs_for(machine, request)
         if packs.sources:
-            read = {each.key for program in plans.emitted(packs.request).programs for each in program.parameters}
+            read = keys_of(plans.emitted(packs.request).launches.run)
             unread = {key for key in self._values if key.partition(".")[0] in packs.sources} - read
             self._values = {key: value for key, value in self._values.items() if key not in unread}
         return packs

@@ -11,12 +11,11 @@ import torch
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import constant
 from garrison_dsl.ir.lowered import MOST_INDEX, field_key
-from garrison_dsl.ir.program import Program
 from garrison_dsl.ir.storage import Storage
+from garrison_dsl.plan.launch import Launch
 from garrison_dsl.plan.results import Emitted
+from garrison_dsl.plan.work import GRID
 from garrison_dsl.runtime.machine import Machine
-from garrison_dsl.templates.tuned.work import SPLIT_K
-from garrison_dsl.templates.writer import BLOCKS
 from garrison_dsl.tensors import Format, QuantizedTensor, torch_dtype
 
 Values = dict[str, Any]  # by a parameter's key
@@ -50,15 +49,14 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Step:
-    """One launch."""
+    """One launch at fixed sizes."""
 
-    def __init__(self, machine: Machine, program: Program, sizes: Mapping[str, int]) -> None:
-        known = {**sizes, BLOCKS: (blocks := constant(program.blocks, sizes))}
-        for key, value in program.derived:
-            known[key] = constant(value, known)
+    def __init__(self, machine: Machine, launch: Launch, sizes: Mapping[str, int]) -> None:
+        program, known = launch.program, launch.sizes(sizes)
         if max(known.values()) > MOST_INDEX:
-            message = f"a call is limited to {MOST_INDEX} rows, tiles, steps of a sum and 16-byte pieces of activations"
+            message = f"a call is limited to {MOST_INDEX} rows, tiles, K tiles and 16-byte chunks of activations"
             raise error(message, "split the batch")
+        blocks = known[GRID.name]
         self._function = machine.load(program) if blocks else None
         fixed = (known.get(each.key) if each.dtype == "int32" else None for each in program.parameters)
         self._arguments: list[Any] = [*fixed, blocks]
@@ -80,8 +78,7 @@ class Step:
 
 class Call:
     def __init__(self, machine: Machine, plan: Emitted, sizes: Mapping[str, int], format: Format) -> None:
-        self.device, tiling = machine.device, plan.tiling
-        output, known = plan.epilogue.tensor, {**sizes, BLOCKS: tiling.ctas, SPLIT_K: tiling.split_k}
+        self.device, output, launches = machine.device, plan.epilogue.tensor, plan.launches
         self._format, self._shape = format, tuple(constant(size, sizes) for size in output.shape)
         if math.prod(self._shape[:-1]) > MOST_INDEX:
             raise error(f"a call is limited to {MOST_INDEX} rows", "split the batch")
@@ -90,12 +87,12 @@ class Call:
             for name, stored in Storage(output.format, self._shape).tensors.items()
         ]
         empty = 0 in self._shape
-        self._steps = [] if empty else [Step(machine, program, known) for program in plan.programs]
-        self._zeroes_output = plan.zeroes_output or empty
+        self._steps = [] if empty else [Step(machine, launch, sizes) for launch in launches.run]
+        self._zeroes_output = launches.zeroes_output or empty
         self._unused: Values = {}
         self._scratch = []
-        for scratch in () if empty else plan.scratch:
-            if words := -(-constant(scratch.bytes, known) // 4):
+        for scratch in () if empty else launches.workspace:
+            if words := -(-constant(scratch.bytes, sizes) // 4):
                 self._scratch.append((scratch.key, words, torch.zeros if scratch.zeroed else torch.empty))
             else:
                 self._unused[scratch.key] = torch.empty(0, device=self.device)

@@ -8,11 +8,10 @@ from functools import cache, lru_cache
 
 import torch
 
+from garrison_dsl.backends import backend_of
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import TARGETS, Target, target_of_capability
-from garrison_dsl.ir.program import Program
-from garrison_dsl.toolchain import build
-from garrison_dsl.toolchain.launcher import ENTRY
+from garrison_dsl.plan.launch import Program
 
 
 @dataclass(frozen=True)
@@ -85,15 +84,5 @@ def _target_of(device: torch.device) -> Target:
 
 @lru_cache(maxsize=4096)
 def _load(program: Program, target: Target, emulates: bool) -> Callable[..., object]:
-    if target.backend == "metal":
-        from garrison_dsl.runtime import metal
-
-        return metal.load(program, build.source_of(program, target), emulates)
-    if emulates:
-        from garrison_dsl.emulation import cuda
-
-        return cuda.load(program, build.source_of(program, target), target.capability * 10)
-    import tvm_ffi
-
-    launch = tvm_ffi.load_module(str(build.library(program, target)))[ENTRY]
-    return launch if target.backend == "cuda" else lambda *values: launch(*values, torch.get_num_threads())
+    backend = backend_of(target)
+    return backend.emulate(program, target) if emulates else backend.load(program, target)

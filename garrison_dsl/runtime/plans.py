@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from garrison_dsl.ir.program import Program
-from garrison_dsl.passes import emit, schedule
+from garrison_dsl.passes import schedule
+from garrison_dsl.passes.emit import packers
 from garrison_dsl.passes.pipeline import PASSES, lower_through
+from garrison_dsl.plan.launch import Preparation
 from garrison_dsl.plan.results import Emitted, Packed, Request, Scheduled
 from garrison_dsl.plan.tiling import Tiling
 
@@ -18,17 +19,19 @@ def packed(request: Request) -> Packed:
     return _packed(_for_any_size(request))
 
 
-def packers(request: Request) -> tuple[Program, ...]:
-    return _packers(_for_any_size(request))
+def preparation(request: Request) -> Preparation:
+    return _preparation(_for_any_size(request))
 
 
 def emitted(request: Request, tiling: Tiling | None = None) -> Emitted:
     """With the best tiling for the expected sizes, unless one is given."""
     general = _for_any_size(request)
     plan = schedule.for_sizes(_scheduled(general), request.expected_sizes)
-    tiling = tiling or plan.tiling
-    compiled = _emitted(general, replace(tiling, split_k=1, ctas=0))
-    return replace(compiled, request=plan.request, tiling=tiling, ranking=plan.ranking, dropped=plan.dropped)
+    # A launch works out its own grid from the sizes, so all sizes that pick a tiling share its launch plan.
+    launched = _emitted(general, tiling or replace(plan.tiling, ctas=0))
+    return replace(
+        launched, request=plan.request, tiling=tiling or plan.tiling, ranking=plan.ranking, dropped=plan.dropped
+    )
 
 
 def _for_any_size(request: Request) -> Request:
@@ -41,8 +44,8 @@ def _packed(request: Request) -> Packed:
 
 
 @lru_cache(_REMEMBERED)
-def _packers(request: Request) -> tuple[Program, ...]:
-    return emit.packers(_packed(request))
+def _preparation(request: Request) -> Preparation:
+    return packers.preparation(_packed(request))
 
 
 @lru_cache(_REMEMBERED)

@@ -12,13 +12,12 @@ import torch
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import Expr, constant, rewrite
 from garrison_dsl.ir.lowered import Slot, field_key
-from garrison_dsl.passes import emit
-from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, RECIPE_FAILS, WHOLE_OVERFLOWS
-from garrison_dsl.plan.results import ORDER, Packed, Request
+from garrison_dsl.plan.launch import FAULTS, GROUPS, ORDER, Scratch, keys_of
+from garrison_dsl.plan.packing import RECIPE_FAILS
+from garrison_dsl.plan.results import Packed, Request
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Step, Values
 from garrison_dsl.runtime.machine import Machine
-from garrison_dsl.templates.packer import FAULTS
 
 
 @dataclass(frozen=True)
@@ -58,26 +57,25 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
     plan = plans.packed(request)
     if plan.tensor_cores is None:
         if plan.path == "simt":
-            _warn(request, f"takes the slow general kernel: {plan.rejections[0].why}")
+            _warn(request, f"takes the slow SIMT kernel: {plan.rejections[0].why}")
         return Packs(request)
-    device, made = machine.device, {}
-    if reader := emit.group_reader(plan):
-        groups = torch.empty(constant(plan.b_operands[0].along.extent), dtype=torch.int32, device=device)
-        Step(machine, reader, request.sizes)({**values, emit.GROUPS: groups})
+    preparation = plans.preparation(request)
+    made = {each.key: _allocate(each, machine.device) for each in preparation.results}
+    if preparation.group_reader:
+        groups = torch.empty_like(made[ORDER])
+        Step(machine, preparation.group_reader, request.sizes)({**values, GROUPS: groups})
         if bool((groups[1:] >= groups[:-1]).all()):
             return pack(machine, replace(request, groups_in_order=True), values)
         made[ORDER] = groups.argsort(stable=True).int()
-    report, packers = torch.zeros(1, dtype=torch.int32, device=device), plans.packers(request)
-    for packing, packer in zip(plan.packings, packers):
-        made[packing.key] = torch.empty(packing.bytes // 4, dtype=torch.int32, device=device)
-        Step(machine, packer, request.sizes)({**values, **made, FAULTS: report})
-    faults = int(report.item())
+    for packer in preparation.packers:
+        Step(machine, packer, request.sizes)({**values, **made})
+    faults = int(made.pop(FAULTS).item())
     if faults & RECIPE_FAILS and any(recipe.folds for recipe in plan.recipes):
         return pack(machine, replace(request, may_fold=False), values)
     if faults & RECIPE_FAILS and request.trust == "recipe":
         _warn(request, "takes a longer decode: some values are outside what the short one handles, or are not finite")
         return pack(machine, replace(request, trust="carrier"), values)
-    if _overflows(plan, faults):
+    if faults & preparation.overflow_faults:
         return pack(machine, replace(request, trust="nothing"), values)
     return Packs(request, made, _sources(request), _signature(plan), faults)
 
@@ -91,8 +89,8 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
         wanted = replace(request, transposed=transposed)
         plan = plans.packed(wanted)
         alike = plan.tensor_cores and _signature(plan) == packs.signature and _sources(wanted) == {name}
-        if alike and not _overflows(plan, packs.faults):
-            read = {each.key for program in plans.emitted(wanted).programs for each in program.parameters}
+        if alike and not packs.faults & plans.preparation(wanted).overflow_faults:
+            read = keys_of(plans.emitted(wanted).launches.run)
             if lost := {key for key in read if key.partition(".")[0] == name} - values_of(name, shared).keys():
                 why = f"this kernel reads {min(lost)} in place, and only its packed form was kept"
                 break
@@ -112,14 +110,13 @@ def values_of(name: str, tensor: PreparedTensor) -> Values:
     return {field_key(name, each): value for each, value in tensor._fields.items()}
 
 
+def _allocate(result: Scratch, device: torch.device) -> torch.Tensor:
+    allocate = torch.zeros if result.zeroed else torch.empty
+    return allocate(constant(result.bytes) // 4, dtype=torch.int32, device=device)
+
+
 def _sources(request: Request) -> frozenset[str]:
-    keys = (each.key for packer in plans.packers(request) for each in packer.parameters)
-    return request.prepared & {key.partition(".")[0] for key in keys}
-
-
-def _overflows(plan: Packed, faults: int) -> bool:
-    scaled_late = any(operand.late for operand in plan.b_operands)
-    return bool(faults & (CARRIER_OVERFLOWS | WHOLE_OVERFLOWS * scaled_late))
+    return request.prepared & {key.partition(".")[0] for key in keys_of(plans.preparation(request).packers)}
 
 
 def _signature(plan: Packed) -> tuple[Any, ...]:
@@ -128,11 +125,11 @@ def _signature(plan: Packed) -> tuple[Any, ...]:
     def nameless(expr: Expr) -> Expr:
         return rewrite(expr, lambda each: replace(each, tensor="") if isinstance(each, Slot) else each)
 
-    streams = [
-        [replace(stream, code=nameless(stream.code)) for stream in recipe.group_fields] for recipe in plan.recipes
+    group_fields = [
+        [replace(each, code=nameless(each.code)) for each in recipe.group_fields] for recipe in plan.recipes
     ]
     codes = [(nameless(recipe.code), recipe.places, recipe.carrier) for recipe in plan.recipes]
-    return codes, streams, plan.packings
+    return codes, group_fields, plan.packings
 
 
 def _warn(request: Request, text: str) -> None:

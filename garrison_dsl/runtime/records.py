@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.instructions import Family
 from garrison_dsl.ir.text import show_format, show_kernel
-from garrison_dsl.passes.schedule import launched, problem_of
+from garrison_dsl.passes.schedule.problem import launched, problem_of
 from garrison_dsl.plan.results import Scheduled
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.toolchain.cache import CACHE_FIX, cache_directory
@@ -56,7 +56,7 @@ class Record:
 
     def tiling_for(self, plan: Scheduled) -> Tiling | None:
         """None if this version of the compiler no longer offers it."""
-        compiled = replace(self.tiling, split_k=1, ctas=0)
+        compiled = self.tiling.compiled
         if plan.tensor_cores is None or compiled not in plan.candidates:
             return None
         problem, split_k = problem_of(plan, plan.tensor_cores), self.tiling.split_k

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
+from garrison_dsl.backends.parallel import build_all, worker_count
 from garrison_dsl.errors import error
 from garrison_dsl.passes.schedule.bounds import lower_bound
 from garrison_dsl.plan.tiling import Estimate, Tiling
 from garrison_dsl.runtime import timing
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.runtime.trial import Trial
-from garrison_dsl.toolchain.parallel import build_all, worker_count
 
 BUDGET = 48  # kernels to compile
 
@@ -49,7 +49,7 @@ def search(machine: Machine, trial: Trial, budget: int = BUDGET, only: Sequence[
     plan, report = trial.plan(), Report()
     branches: dict[Tiling, list[Tiling]] = {}
     for tiling in only or [each for each, _ in plan.ranking]:
-        branches.setdefault(replace(tiling, split_k=1, ctas=0), []).append(tiling)
+        branches.setdefault(tiling.compiled, []).append(tiling)
     with tqdm(desc="tuning", total=min(budget, len(branches)), leave=False, unit="kernel", disable=None) as progress:
         while branches and budget:
             wave = list(branches)[: min(worker_count(), budget)]

@@ -1,1 +1,1 @@
-"""From a TileLang program to a loadable library: TileLang, nvcc, the host compiler and the disk cache."""
+"""The compilers that Garrison runs, and the disk cache of what they make."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.passes.schedule import problem_of
+from garrison_dsl.passes.schedule.problem import problem_of
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
 from garrison_dsl.plan.results import Packed
 from garrison_dsl.plan.tiling import Estimate, Tiling

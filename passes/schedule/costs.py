@@ -4,48 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
-from statistics import NormalDist
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
+from garrison_dsl.passes.schedule.problem import Problem, m_tiles_of
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
 from garrison_dsl.plan.tiling import Estimate, Tiling
-from garrison_dsl.templates.tuned.reduction import slot_bytes, tags_every_packet
-from garrison_dsl.templates.tuned.work import band_of
-
-
-@dataclass(frozen=True)
-class Problem:
-    """The sizes that time depends on. Only matrices that get any rows count."""
-
-    matrices: int
-    rows: int  # of each matrix, on average
-    spread: float  # their standard deviation
-    columns: int
-    steps: int
-    sums: int
-    packed_tile_bytes: int  # of all sums together
-    decode_steps: float  # instructions for a thread's part of one blob of each sum
-    table_steps: int  # how many more it takes without a table of pairs
-    promote_steps: float  # instructions for each accumulator in a step
-    row_scales: int  # of each row in a step
-    deals_runs: bool  # every tile is in the shared part of the work
-    depends_on_data: bool
-
-    def tiles(self, tiling: Tiling) -> int:
-        row_tiles = _row_tiles(self.rows, self.spread, tiling.block_m)
-        return round(self.matrices * row_tiles) * -(-self.columns // tiling.block_n)
-
-
-@lru_cache(maxsize=1024)
-def _row_tiles(rows: int, spread: float, block_m: int) -> float:
-    """Of a matrix, on average."""
-    if not spread:
-        return -(-rows // block_m)
-    certain, counts = max(int(rows - 4 * spread) // block_m, 0) + 1, NormalDist(rows, spread)
-    ends = range(certain * block_m, int(rows + 4 * spread), block_m)
-    return certain + sum(1 - counts.cdf(end + 0.5) for end in ends)
+from garrison_dsl.plan.work import partials_bytes, rasterization_group, tags_every_packet
 
 
 @dataclass(frozen=True)
@@ -116,7 +81,7 @@ def estimate(
     fixed_us = rates.launch_us + rates.routing_us * problem.depends_on_data
     fixed_us += (rates.block_us + rates.table_us * tiling.pair_table) * together
     if rest and (sharers > rest or rest % sharers):
-        slot, tagged = slot_bytes(problem.sums, tiling), tags_every_packet(problem.sums, tiling)
+        slot, tagged = partials_bytes(problem.sums, tiling), tags_every_packet(problem.sums, tiling)
         crosses = sharers % rest > 0  # the ends of tiles, so that a tile has more pieces and nearly every block sends
         pieces, senders = (math.ceil(sharers / rest) + 0.5, sharers) if crosses else (sharers / rest, sharers - rest)
         clocks += pieces * slot * (rates.tagged_cost if tagged else 1) / rates.partial_bytes_per_clock
@@ -132,8 +97,10 @@ def _norm(costs: list[float], order: float) -> float:
 
 def _reuse(problem: Problem, tiling: Tiling) -> float:
     """How many tiles of rows read the same weights at about the same time."""
-    side_by_side = max(band_of(tiling, problem.deals_runs), tiling.ctas / -(-problem.columns // tiling.block_n))
-    return min(_row_tiles(problem.rows, problem.spread, tiling.block_m), side_by_side)
+    side_by_side = max(
+        rasterization_group(tiling, problem.deals_runs), tiling.ctas / -(-problem.columns // tiling.block_n)
+    )
+    return min(m_tiles_of(problem.rows, problem.spread, tiling.block_m), side_by_side)
 
 
 def _step_costs(

@@ -10,12 +10,18 @@ from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Segment, constant, product, walk
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.plan.results import Packed, Rejection
-from garrison_dsl.plan.tiling import Tiling
-from garrison_dsl.templates.in_place import matrix_keys
-from garrison_dsl.templates.metal import gemv, is_gemv, simdgroup
-from garrison_dsl.templates.metal.runs import LANES, runs_along_columns
-from garrison_dsl.templates.metal.simdgroup import LONGEST_BLOCK_K, SIDE
+from garrison_dsl.passes.schedule.planner import Planner, pins_of, with_tiling
+from garrison_dsl.plan.float32 import (
+    SIMDGROUP_LONGEST_BLOCK_K,
+    SIMDGROUP_SIDE,
+    gemv_columns,
+    is_gemv,
+    simdgroup_floats,
+    simdgroup_share,
+)
+from garrison_dsl.plan.results import Packed, Rejection, Scheduled
+from garrison_dsl.plan.stages import matrix_keys
+from garrison_dsl.plan.tiling import WARP, Tiling
 
 GEMM_TILING = Tiling(block_m=32, block_n=64, block_k=32, consumers=128)
 GEMV_TILING = Tiling(block_m=4, block_n=16, block_k=256, consumers=128)
@@ -30,10 +36,29 @@ class _Fault:
     settings: tuple[str, ...]  # that could be to blame, likeliest first
 
 
-def choose(plan: Packed, pins: dict[str, Pin], sizes: Mapping[str, int]) -> tuple[Tiling, tuple[Rejection, ...]]:
+class MetalPlanner(Planner):
+    summary = "operands are read as stored, decoded to float32 and multiplied in one kernel"
+
+    def candidates(self, plan: Packed) -> Scheduled:
+        return with_tiling(plan, GEMM_TILING)
+
+    def choose(self, plan: Scheduled) -> Scheduled:
+        tiling, dropped = _choose(plan, pins_of(plan), plan.request.expected_sizes)
+        return replace(plan, tiling=tiling, dropped=dropped)
+
+    def template(self, tiling: Tiling) -> str:
+        return "metal.gemv" if is_gemv(tiling) else "metal.simdgroup"
+
+    def instruction(self, plan: Scheduled) -> str:
+        if is_gemv(plan.tiling):
+            return "GEMV: float32 multiply-add, then simd_sum"
+        return "GEMM: simdgroup_multiply_accumulate on 8 x 8 float32 matrices"
+
+
+def _choose(plan: Packed, pins: dict[str, Pin], sizes: Mapping[str, int]) -> tuple[Tiling, tuple[Rejection, ...]]:
     """The tiling for these dynamic sizes, and what was not taken."""
     rows = _rows_per_matrix(plan, sizes)
-    for_few = GRADIENT_GEMV_TILING if any(runs_along_columns(plan, gemm) for gemm in plan.gemms) else GEMV_TILING
+    for_few = GRADIENT_GEMV_TILING if any(b.along == plan.column for b in plan.b_operands) else GEMV_TILING
     defaults = (for_few, GEMM_TILING) if rows <= MOST_GEMV_ROWS else (GEMM_TILING, for_few)
     values: dict[str, Any] = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
     fit: list[Tiling] = []
@@ -52,19 +77,15 @@ def choose(plan: Packed, pins: dict[str, Pin], sizes: Mapping[str, int]) -> tupl
     return fit[0], (Rejection(_name(other), faults[other].why if other in faults else by_rows),)
 
 
-def instruction(tiling: Tiling) -> str:
-    if is_gemv(tiling):
-        return "GEMV: float32 multiply-add, then simd_sum"
-    return "GEMM: simdgroup_multiply_accumulate on 8 x 8 float32 matrices"
-
-
 def _name(tiling: Tiling) -> str:
     return "GEMV" if is_gemv(tiling) else "GEMM"
 
 
 def _unmet(plan: Packed, pins: dict[str, Pin], faults: dict[Tiling, _Fault]) -> Error:
     if "block_m" in pins:  # it names the kernel
-        faults = {each: fault for each, fault in faults.items() if is_gemv(each) == (pins["block_m"].value < SIDE)}
+        faults = {
+            each: fault for each, fault in faults.items() if is_gemv(each) == (pins["block_m"].value < SIMDGROUP_SIDE)
+        }
     blamed = [name for each in sorted(faults, key=is_gemv) for name in faults[each].settings if name in pins]
     pin = pins[blamed[0]] if blamed else next(iter(pins.values()), None)
     reasons = "; ".join(f"{_name(each)}: {faults[each].why}" for each in sorted(faults, key=is_gemv))
@@ -78,23 +99,23 @@ def _unmet(plan: Packed, pins: dict[str, Pin], faults: dict[Tiling, _Fault]) -> 
 def _faults(tiling: Tiling, as_gemv: bool, target: Target) -> Iterator[_Fault]:
     """Only the first counts: each test relies on those before it."""
     if is_gemv(tiling) != as_gemv:
-        yield _Fault(f"block_m is pinned to {tiling.block_m}, and below {SIDE} means the GEMV", ("block_m",))
+        yield _Fault(f"block_m is pinned to {tiling.block_m}, and below {SIMDGROUP_SIDE} means the GEMV", ("block_m",))
     for setting in ("stages", "split_k"):
         if getattr(tiling, setting) != 1:
             yield _Fault(f"needs {setting} = 1", (setting,))
-    if tiling.threads % LANES or tiling.threads > target.threads:
-        yield _Fault(f"needs whole simdgroups of {LANES} threads, up to {target.threads}", ("threads",))
+    if tiling.threads % WARP or tiling.threads > target.threads:
+        yield _Fault(f"needs whole simdgroups of {WARP} threads, up to {target.threads}", ("threads",))
     yield from _gemv_faults(tiling) if as_gemv else _gemm_faults(tiling, target)
 
 
 def _gemv_faults(tiling: Tiling) -> Iterator[_Fault]:
-    groups, width, length = tiling.threads // LANES, gemv.columns_per_simdgroup(tiling), tiling.block_k // LANES
-    if tiling.block_k % LANES:
-        yield _Fault(f"needs a block_k that its {LANES} lanes divide", ("block_k",))
+    groups, width, length = tiling.threads // WARP, gemv_columns(tiling), tiling.block_k // WARP
+    if tiling.block_k % WARP:
+        yield _Fault(f"needs a block_k that its {WARP} lanes divide", ("block_k",))
     if tiling.block_n % groups:
         yield _Fault(f"needs a block_n that its {groups} simdgroups divide", ("block_n", "threads"))
-    if tiling.block_m * width > LANES:
-        why = f"a simdgroup would have {tiling.block_m * width} outputs for its {LANES} lanes"
+    if tiling.block_m * width > WARP:
+        why = f"a simdgroup would have {tiling.block_m * width} outputs for its {WARP} lanes"
         yield _Fault(why, ("block_n", "block_m", "threads"))
     if width * length > MOST_VALUES:
         why = f"registers: a thread would hold {width * length} decoded values, and can hold {MOST_VALUES}"
@@ -103,15 +124,16 @@ def _gemv_faults(tiling: Tiling) -> Iterator[_Fault]:
 
 def _gemm_faults(tiling: Tiling, target: Target) -> Iterator[_Fault]:
     for setting in ("block_m", "block_n", "block_k"):
-        if getattr(tiling, setting) % SIDE:
-            yield _Fault(f"needs a {setting} that is a multiple of {SIDE}, the side of a matrix", (setting,))
-    if (size := simdgroup.shared_bytes(tiling)) > target.shared_bytes:
+        if getattr(tiling, setting) % SIMDGROUP_SIDE:
+            yield _Fault(f"needs a {setting} that is a multiple of {SIMDGROUP_SIDE}, the side of a matrix", (setting,))
+    # TileLang pads each array by 16 bytes.
+    if (size := 4 * simdgroup_floats(tiling) + 16) > target.shared_bytes:
         largest = sorted(("block_m", "block_n", "block_k"), key=lambda setting: -getattr(tiling, setting))
         yield _Fault(f"shared memory: needs {size} bytes, and a block has {target.shared_bytes}", tuple(largest))
-    if tiling.block_k > LONGEST_BLOCK_K:
-        yield _Fault(f"needs a block_k of at most {LONGEST_BLOCK_K} to keep the error bound", ("block_k",))
-    if simdgroup.share_of_simdgroup(tiling) is None:
-        why = f"{tiling.threads // LANES} simdgroups cannot share a {tiling.block_m} x {tiling.block_n} tile evenly"
+    if tiling.block_k > SIMDGROUP_LONGEST_BLOCK_K:
+        yield _Fault(f"needs a block_k of at most {SIMDGROUP_LONGEST_BLOCK_K} to keep the error bound", ("block_k",))
+    if simdgroup_share(tiling) is None:
+        why = f"{tiling.threads // WARP} simdgroups cannot share a {tiling.block_m} x {tiling.block_n} tile evenly"
         yield _Fault(why, ("threads", "block_n", "block_m"))
     if (sums := tiling.block_m * tiling.block_n // tiling.threads) > MOST_VALUES:
         why = f"registers: a thread would hold {sums} sums, and can hold {MOST_VALUES}"
@@ -120,7 +142,7 @@ def _gemm_faults(tiling: Tiling, target: Target) -> Iterator[_Fault]:
 
 def _rows_per_matrix(plan: Packed, sizes: Mapping[str, int]) -> int:
     """How many neighbouring rows can be expected to meet the same column operand."""
-    keys = [key for gemm in plan.gemms for key in matrix_keys(plan, gemm.b_operand)]
+    keys = [key for gemm in plan.gemms for key in matrix_keys(plan.rows, gemm.b_operand)]
     choosing = [number for number, axis in enumerate(plan.rows) if any(axis.name in key.indices for key in keys)]
     segments = [each for each in walk(*keys) if isinstance(each, Segment)]
     if segments:

@@ -12,74 +12,101 @@ from garrison_dsl.ir.text import show
 from garrison_dsl.passes.contract import show_elementwise
 from garrison_dsl.passes.factor import sorted_position
 from garrison_dsl.passes.select.carriers import choose
-from garrison_dsl.passes.select.operands import Unfit, find_matrices, row_source
-from garrison_dsl.plan.results import ORDER, Factored, Operand, Rejection, Selected, TensorCores, extend
+from garrison_dsl.passes.select.encoding import encoding_of, needs_encoding
+from garrison_dsl.passes.select.operands import Unfit, activation_plan, find_matrices, float32_plan, prepared_plan
+from garrison_dsl.plan.encoding import Encoding
+from garrison_dsl.plan.launch import ORDER
+from garrison_dsl.plan.results import Factored, Operand, Rejection, Selected, TensorCores, extend
 
 
 def run(plan: Factored) -> Selected:
-    if not plan.gemms or plan.request.target.backend != "cuda":
-        return extend(plan, Selected, tensor_cores=None, rejections=())
-    rejections: list[Rejection] = []
-    try:
-        tuned = _tuned(plan, rejections)
-    except Unfit as unfit:
-        tuned, rejections = None, [Rejection("the tuned path", str(unfit))]
-    return extend(plan, Selected, tensor_cores=tuned, rejections=tuple(rejections))
+    target, rejections = plan.request.target, ()
+    if plan.gemms and target.instructions:
+        try:
+            return _on_tensor_cores(plan)
+        except Unfit as unfit:
+            rejections = (Rejection("the tensor-core kernel", str(unfit)),)
+    return extend(
+        plan,
+        Selected,
+        path=target.float32_kernel if plan.gemms else "elementwise",
+        a_plans=tuple(float32_plan(plan, gemm.a_operand) for gemm in plan.gemms),
+        b_plans=tuple(float32_plan(plan, gemm.b_operand) for gemm in plan.gemms),
+        tensor_cores=None,
+        rejections=rejections,
+    )
 
 
 def verify(plan: Selected) -> None:
-    if tuned := plan.tensor_cores:
-        assert all(each in plan.request.target.instructions for each in tuned.instructions)
-        assert tuned.promotion is None or tuned.promotion % tuned.instruction.k == 0
-        assert len(tuned.b_units) == len(plan.gemms)
+    assert len(plan.a_plans) == len(plan.b_plans) == len(plan.gemms)
+    if cores := plan.tensor_cores:
+        assert all(each in plan.request.target.instructions for each in cores.instructions)
+        assert cores.promotion is None or cores.promotion % cores.instruction.k == 0
 
 
 def describe(plan: Selected) -> list[str]:
     lines = [f"path: {plan.path}"]
-    if tuned := plan.tensor_cores:
-        source, instruction = tuned.source, tuned.instruction
-        lines += [f"instruction: {each.opcode()}" for each in tuned.instructions]
-        lines.append(f"carriers: {describe_carriers(instruction)}")
-        lines.append(f"rows: {tuned.matrices.kind}" + ", column operand transposed in registers" * tuned.transposed)
-        lines += [f"stage {show_elementwise(tuned.pre_pass)}"] if tuned.pre_pass else []
-        lines.append(f"row operand: {source.key}, {'by tiles' if source.pitch else 'row by row'}")
-        lines += [f"promotion: every {tuned.promotion} products"] if tuned.promotion else []
-    elif plan.gemms:
-        lines += ["instruction: float32 multiply-add"] * (plan.path != "metal")
-        lines.append("carriers: row float32, column float32")
+    if cores := plan.tensor_cores:
+        lines += [f"instruction: {each.opcode()}" for each in cores.instructions]
+        lines.append(f"rows: {cores.matrices.kind}" + (", B transposed in registers" if cores.transposed else ""))
+        lines += [f"pre-pass {show_elementwise(cores.pre_pass)}"] if cores.pre_pass else []
+        lines += [f"promotion: every {cores.promotion} products"] if cores.promotion else []
+    lines += [f"A: {each}" for each in dict.fromkeys(map(str, plan.a_plans))]
+    lines += [f"B: {each}" for each in dict.fromkeys(map(str, plan.b_plans))]
     lines += [f"scale {show(scale)}: {place}" for scale, place in dict.fromkeys(scale_places(plan))]
     return lines + [f"not {rejection.what}: {rejection.why}" for rejection in plan.rejections]
 
 
 def scale_places(plan: Selected) -> Iterator[tuple[Expr, str]]:
-    for row, column in zip(plan.a_operands, plan.b_operands):
-        for operand in (row, column):
+    for a, b in zip(plan.a_operands, plan.b_operands):
+        for operand in (a, b):
             inner = operand.form.scales if operand.form else ()
             if plan.tensor_cores is None:
                 yield from ((scale, "decoded first, in float32") for scale in (*inner, *operand.late, *operand.outer))
                 continue
-            first = "decoded first, " + ("while staging" if operand is row else "in registers")
-            place = "promoted: applied to partial sums" if plan.tensor_cores.promotion else first
-            place = "native: applied by the instruction" if plan.tensor_cores.instruction.scale else place
-            if plan.tensor_cores.folds_scales and operand is column:
-                place = "folded into the carrier, and each stage's largest promoted"
+            place = first = "decoded first, " + ("in the pre-pass" if operand is a else "in registers")
+            if plan.tensor_cores.folds_scales and operand is b:
+                place = "folded into the carrier, and each K tile's largest promoted"
+            elif plan.tensor_cores.instruction.scale:
+                place = "native: applied by the instruction"
+            elif plan.tensor_cores.promotion:
+                place = "promoted: applied to partial accumulators"
             yield from ((scale, place) for scale in inner)
             yield from ((scale, first) for scale in operand.late)
             yield from ((scale, "in the epilogue") for scale in operand.outer)
 
 
-def _tuned(plan: Factored, rejections: list[Rejection]) -> TensorCores:
+def scatters_columns(plan: Factored) -> bool:
+    """Whether B's columns were sorted by act-order, so that the epilogue must put them back."""
+    first = plan.b_operands[0]
+    return first.group_index is not None and first.along == plan.column
+
+
+def _on_tensor_cores(plan: Factored) -> Selected:
     _check_operands(plan)
-    matrices = find_matrices(plan)
+    matrices, rejections = find_matrices(plan), list[Rejection]()
     choice = choose(plan, rejections)
-    chosen = choice.instruction
-    alike = tuple(each for each in plan.request.target.instructions if _operands_of(each) == _operands_of(chosen))
-    source, staging = row_source(plan, matrices, chosen, choice.row_value, choice.row_scales)
-    transposed = plan.b_operands[0].along == plan.column
+    chosen, offered = choice.instruction, plan.request.target.instructions
+    a, pre_pass = activation_plan(plan, matrices, chosen, choice.row_value, choice.row_scales)
     units = choice.b_units or (1.0,) * len(plan.gemms)
-    epilogue = _epilogue(plan, choice.row_unit)
-    return TensorCores(
-        alike, transposed, matrices, source, staging, choice.promotion, choice.folds_scales, units, epilogue
+    cores = TensorCores(
+        instructions=tuple(each for each in offered if _operands_of(each) == _operands_of(chosen)),
+        transposed=plan.b_operands[0].along == plan.column,
+        matrices=matrices,
+        pre_pass=pre_pass,
+        promotion=choice.promotion,
+        folds_scales=choice.folds_scales,
+        epilogue=_epilogue(plan, choice.row_unit),
+        encoding=_fused_encoding(plan),
+    )
+    return extend(
+        plan,
+        Selected,
+        path="tensor-core",
+        a_plans=(a,) * len(plan.gemms),
+        b_plans=tuple(prepared_plan(plan, b, chosen, unit) for b, unit in zip(plan.b_operands, units)),
+        tensor_cores=cores,
+        rejections=tuple(rejections),
     )
 
 
@@ -87,18 +114,19 @@ def _operands_of(instruction: Instruction) -> tuple[object, ...]:
     return instruction.a_type, instruction.b_type, instruction.bits, instruction.scale
 
 
-def describe_carriers(instruction: Instruction) -> str:
-    row, column = map(instruction.describe, (instruction.b_type, instruction.a_type))
-    return f"row {row}, column {column}"
+def _fused_encoding(plan: Factored) -> Encoding | None:
+    if not needs_encoding(plan.epilogue.tensor) or scatters_columns(plan):
+        return None
+    encoding = encoding_of(plan.epilogue)
+    fits = isinstance(encoding.run, Int) and encoding.run.value > 0 and 128 % encoding.run.value == 0
+    return encoding if fits and not encoding.wide else None
 
 
 def _check_operands(plan: Factored) -> None:
     request, first = plan.request, plan.b_operands[0]
     needed = weight_names(plan)
     if computed := needed - {argument.name for argument in request.kernel.arguments}:
-        raise Unfit(
-            f"the column operand reads '{min(computed)}', which is computed on each call and so cannot be packed"
-        )
+        raise Unfit(f"the B operand reads '{min(computed)}', which is computed on each call and so cannot be packed")
     if missing := sorted(needed - request.prepared):
         call = ", ".join(f"{name}={name}" for name in missing)
         raise Unfit(f"'{missing[0]}' is not prepared, so it is read in place; kernel.prepare({call}) packs it")
@@ -107,16 +135,16 @@ def _check_operands(plan: Factored) -> None:
     if request.trust == "nothing":
         raise Unfit("some prepared values overflow the carrier")
     if 0 in (constant(plan.column.extent), *(constant(gemm.axis.extent) for gemm in plan.gemms)):
-        raise Unfit("the column operand is empty")
+        raise Unfit("the B operand is empty")
     row = plan.a_operands[0]
     for gemm, other_row, column in zip(plan.gemms, plan.a_operands, plan.b_operands):
         renamed = {gemm.axis: row.along}
         same_rows = (substitute(other_row.value, renamed), other_row.guard) == (row.value, row.guard)
         if gemm.axis.extent != row.along.extent or not same_rows:
-            raise Unfit("the sums have different row operands, and one main loop streams only one")
+            raise Unfit("the sums have different A operands, and one main loop loads only one")
         index = column.group_index and substitute(column.group_index, renamed)
         if (column.along == plan.column) != (first.along == plan.column) or index != first.group_index:
-            raise Unfit("the sums' column operands are packed in different orders")
+            raise Unfit("the sums' B operands are packed in different orders")
 
 
 def weight_names(plan: Factored) -> set[str]:
@@ -142,7 +170,6 @@ def _epilogue(plan: Factored, row_unit: float) -> Expr:
         outer = [guarded(side.guard, f) if f.indices else f for side in reversed(operands) for f in side.outer]
         totals[Accumulator(number)] = product(total, *([Real(row_unit)] if row_unit != 1 else []), *outer)
     value = substitute(plan.epilogue.value, totals)
-    first = plan.b_operands[0]
-    if first.group_index is not None and first.along == plan.column:
+    if scatters_columns(plan):
         value = substitute(value, {plan.column: sorted_position(plan.column)})
     return simplify(value)

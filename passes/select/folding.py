@@ -77,13 +77,11 @@ class Fold:
             lowest = sum(
                 nearest_code(self.carrier, math.ldexp(size, self.lift)) << 8 * i for i, size in enumerate(four)
             )
-            tables.append(
-                word("multiply_add", exponent, sum(1 << 8 * i for i, size in enumerate(four) if size), lowest)
-            )
-        selector = word("and_or", codes, 0x77777777, 0)
+            tables.append(word("mad", exponent, sum(1 << 8 * i for i, size in enumerate(four) if size), lowest))
+        selector = word("lop3_and_or", codes, 0x77777777, 0)
         if number % 2:
-            selector, codes = word("shift_right", selector, 16), word("shift_left", codes, 4)
-        return word("and_or", codes, 0x80808080, word("permute", *tables, selector))
+            selector, codes = word("shr", selector, 16), word("shl", codes, 4)
+        return word("lop3_and_or", codes, 0x80808080, word("prmt", *tables, selector))
 
     @property
     def _magnitudes(self) -> list[float]:

@@ -1,8 +1,9 @@
-"""For `select`: how rows find their weight matrix, and how the row operand reaches shared memory."""
+"""How rows find their matrix of B, and how each operand reaches the instruction."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Carrier, Instruction
 from garrison_dsl.ir.addresses import flat_index, locate
@@ -13,12 +14,14 @@ from garrison_dsl.ir.lowered import Axis, Code, Slot, Within, guarded, word
 from garrison_dsl.ir.numbers import nearest_code
 from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
 from garrison_dsl.ir.text import show
+from garrison_dsl.ir.types import E2M1, FLOAT32
+from garrison_dsl.plan.encoding import Elementwise
+from garrison_dsl.plan.operands import CHUNK_BYTES, Computed, Matrices, OperandPlan, Prepared, RowScales, Stored
 from garrison_dsl.plan.packing import K_TILE
-from garrison_dsl.plan.results import Elementwise, Factored, Matrices, Operand, RowSource
+from garrison_dsl.plan.results import Factored, Operand
 
-STAGED = "$staged"
+COPIED_A = "$copied_a"
 MOST_MATRICES = 2048  # their table lies in shared memory
-COPY_BYTES = 16
 
 
 class Unfit(Exception):
@@ -33,7 +36,7 @@ def find_matrices(plan: Factored) -> Matrices:
         found = [each for each in walk(whole) if isinstance(each, Within) and each.indices and each.indices <= rows]
         found = [each for each in found if not any(each in walk(other.value) for other in found)]
         if substitute(whole, dict.fromkeys(found, Int(0))).indices & rows:
-            raise Unfit("the column operand varies with the row other than by a choice of whole matrices")
+            raise Unfit("the B operand varies with the row other than by a choice of whole matrices")
         if operand is not plan.b_operands[0] and found != selectors:
             raise Unfit("the sums choose their matrices differently")
         selectors = found
@@ -55,31 +58,67 @@ def find_matrices(plan: Factored) -> Matrices:
     return matrices
 
 
-def row_source(
+def float32_plan(plan: Factored, value: Expr) -> OperandPlan:
+    """An operand of the kernels that decode each element and multiply in float32."""
+    return OperandPlan(Computed(value), _semantic_type(plan, value), "plain loads", FLOAT32, 32, "through registers")
+
+
+def prepared_plan(plan: Factored, operand: Operand, instruction: Instruction, unit: float) -> OperandPlan:
+    copy = "bulk copy" if plan.request.target.has_tma else "cp.async"
+    route = "through registers" if instruction.reads_a_from_registers else "through registers to shared memory"
+    dtype = _semantic_type(plan, operand.value)
+    return OperandPlan(Prepared(unit), dtype, copy, instruction.a_type, instruction.bits, route)
+
+
+def activation_plan(
     plan: Factored, matrices: Matrices, instruction: Instruction, value: Expr, scales: tuple[Expr, ...]
-) -> tuple[RowSource, Elementwise | None]:
-    """Rows are copied from where they lie if they are dense runs of the carrier, and are staged otherwise."""
+) -> tuple[OperandPlan, Elementwise | None]:
+    """A is copied from where it lies if its rows are dense runs of the carrier. Otherwise a pre-pass makes them so."""
     operand, carrier = plan.a_operands[0], instruction.b_type
     axis, length, present = operand.along, constant(operand.along.extent), operand.guard
-    per_copy, (scale, scale_group_size) = COPY_BYTES * 8 // instruction.bits, _scale_word(operand, instruction, scales)
-    start, staging = _dense_start(plan, value, carrier, axis), None
-    if isinstance(value, Slot) and start is not None and length % per_copy == 0 and carrier.bits == instruction.bits:
+    computed = OperandPlan(
+        origin=Computed(guarded(present, Code(value, carrier))),
+        dtype=_semantic_type(plan, operand.value),
+        copy="plain loads",
+        carrier=carrier,
+        bits=instruction.bits,
+        route="from shared memory",
+        scales=_row_scales(operand, instruction, scales),
+    )
+    computed = routed_for(computed, instruction)
+    start, pre_pass, chunk = _dense_start(plan, value, carrier, axis), None, computed.chunk_values
+    keeps_its_bits = carrier.bits == instruction.bits or carrier == E2M1
+    if isinstance(value, Slot) and start is not None and length % chunk == 0 and keeps_its_bits:
         key = locate(plan.tensors[value.tensor], value).key
     elif carrier.bits < 8:
-        # Such a carrier exists only on the chip.
-        code = guarded(present, Code(value, carrier))
-        return RowSource("", Int(0), Int(1), length, None, scale, scale_group_size, code), None
+        return computed, None  # a pre-pass could not store this carrier, which exists only on the chip
     else:
-        staging = _staging(plan, value, carrier, -(-length // per_copy) * per_copy)
-        key, length, present = STAGED, constant(staging.axes[-1].extent), Int(1)
-        start = simplify(flat_index(staging.axes[:-1], staging.tensor.shape[:-1]) * length)
-    by_tiles = plan.request.target.has_tma and matrices.kind != "gathered" and present == Int(1)
-    pitch = _pitch(plan, start, length) if by_tiles else None
-    return RowSource(key, start, present, length, pitch, scale, scale_group_size), staging
+        pre_pass = _pre_pass(plan, value, carrier, -(-length // chunk) * chunk)
+        key, length, present = COPIED_A, constant(pre_pass.axes[-1].extent), Int(1)
+        start = simplify(flat_index(pre_pass.axes[:-1], pre_pass.tensor.shape[:-1]) * length)
+    by_tma = plan.request.target.has_tma and matrices.kind != "gathered" and present == Int(1)
+    pitch = _pitch(plan, start, length) if by_tma else None
+    stored = Stored(key, start, present, length, pitch)
+    return replace(computed, origin=stored, copy="TMA" if pitch else "cp.async"), pre_pass
 
 
-def _staging(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elementwise:
-    """A dense copy in the carrier, with each row padded with zeros to `length`."""
+def routed_for(a: OperandPlan, instruction: Instruction) -> OperandPlan:
+    """The families of one target take the same carriers, but do not all read them from the same place."""
+    return replace(a, route="through registers" if instruction.reads_b_from_registers else "from shared memory")
+
+
+def _semantic_type(plan: Factored, value: Expr) -> str:
+    """The element types of the fields that change fastest along the sum."""
+    slots, summed = [each for each in walk(value) if isinstance(each, Slot)], [gemm.axis for gemm in plan.gemms]
+    codes = [slot for slot in slots if any(group_size(slot, axis) == 1 for axis in summed)] or slots
+    names = (
+        str(slot.type).partition("(")[0] + (str(slot.type.bits) if "(" in str(slot.type) else "") for slot in codes
+    )
+    return " and ".join(dict.fromkeys(names)) or "computed"
+
+
+def _pre_pass(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elementwise:
+    """A dense copy of A in the carrier, with each row padded with zeros to `length`."""
     axis, present = plan.a_operands[0].along, plan.a_operands[0].guard
     used = tuple(each for each in plan.rows if each.name in value.indices | present.indices)
     padded = Axis(axis.name, Int(length))
@@ -87,22 +126,23 @@ def _staging(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elem
     if inside != Int(1):
         value = substitute(value, {axis: Within(padded, axis.extent)})
     shape = (*(each.extent for each in used), Int(length))
-    tensor = Tensor(STAGED, Format.plain(carrier, len(shape)), shape)
+    tensor = Tensor(COPIED_A, Format.plain(carrier, len(shape)), shape)
     return Elementwise(tensor, (*used, padded), guarded(present * inside, value), overflows=carrier.bits == 16)
 
 
-def _scale_word(operand: Operand, instruction: Instruction, scales: tuple[Expr, ...]) -> tuple[Expr | None, int]:
-    """The word for the run that starts at the summed index, and the run's length."""
+def _row_scales(operand: Operand, instruction: Instruction, scales: tuple[Expr, ...]) -> RowScales | None:
+    """The word is that of the group which starts at the summed index."""
     axis, block = operand.along, instruction.scale
     if block is None:
-        scale = word("as_bits", op("*", guarded(operand.guard, product(*scales)), 1.0)) if scales else None
-        return scale, math.gcd(K_TILE, *(group_size(each, axis) for each in scales))
+        scale = op("*", guarded(operand.guard, product(*scales)), 1.0)
+        run = math.gcd(K_TILE, *(group_size(each, axis) for each in scales))
+        return RowScales(scale, run, "float32") if scales else None
     code = guarded(operand.guard, Code(scales[0], block.type)) if scales else Int(nearest_code(block.type, 1))
     last, codes = (constant(axis.extent) - 1) // block.group_size, Int(0)
     for byte in range(instruction.scale_depth // block.group_size):
         place = op("min", axis // block.group_size + byte, last) * block.group_size
         codes = word("deposit", codes, substitute(code, {axis: place}), 8 * byte)
-    return codes, instruction.scale_depth
+    return RowScales(codes, instruction.scale_depth, "uint32", instruction.uses_tensor_memory)
 
 
 def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:
@@ -114,7 +154,7 @@ def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> E
     first = at(bit, {axis: Int(0)})
     step = Linear.of(bit - first)
     dense = step.terms == {axis: carrier.bits} and not step.constant
-    return simplify(first // carrier.bits) if dense and Linear.of(first).divisor % (8 * COPY_BYTES) == 0 else None
+    return simplify(first // carrier.bits) if dense and Linear.of(first).divisor % (8 * CHUNK_BYTES) == 0 else None
 
 
 def _pitch(plan: Factored, start: Expr, length: int) -> int | None:

@@ -12,17 +12,23 @@ from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import FLOAT16, FloatType
 from garrison_dsl.passes.unpack.recipes import RecipeBuilder, overflows, times_in_float32
+from garrison_dsl.plan.launch import ORDER
+from garrison_dsl.plan.operands import Prepared
 from garrison_dsl.plan.packing import THREAD_CODES, WHOLE_OVERFLOWS, Coordinates, Recipe
-from garrison_dsl.plan.results import ORDER, Form, Operand, Selected, TensorCores, Unpacked, extend
+from garrison_dsl.plan.results import Form, Operand, Selected, TensorCores, Unpacked, extend
 
 _SMALLEST_FLOAT32 = 2.0**-149
 _FLUSHED = 2.0**-110  # Metal may take a subnormal scale for zero, and with it a code of up to 2^16
 
 
 def run(plan: Selected) -> Unpacked:
-    tuned = plan.tensor_cores
-    recipes = tuple(_recipe(plan, tuned, number) for number in range(len(plan.gemms))) if tuned else ()
-    return extend(plan, Unpacked, recipes=recipes, precision=_precision(plan, recipes))
+    b_plans = list(plan.b_plans)
+    for number, b in enumerate(b_plans):
+        if plan.tensor_cores and isinstance(b.origin, Prepared):
+            recipe = _recipe(plan, plan.tensor_cores, number, b.origin.unit)
+            b_plans[number] = replace(b, origin=replace(b.origin, recipe=recipe))
+    recipes = tuple(b.recipe for b in b_plans if isinstance(b.origin, Prepared))
+    return extend(plan, Unpacked, b_plans=tuple(b_plans), precision=_precision(plan, recipes))
 
 
 def verify(plan: Unpacked) -> None:
@@ -36,8 +42,8 @@ def describe(plan: Unpacked) -> list[str]:
     lines = []
     for number, recipe in enumerate(plan.recipes):
         lines.append(f"acc{number} recipe: {describe_recipe(recipe)}")
-        for index, stream in enumerate(recipe.group_fields):
-            lines.append(f"  stream{index}: {stream.bits} bits for each {stream.group_size} steps: {show(stream.code)}")
+        for index, field in enumerate(recipe.group_fields):
+            lines.append(f"  field{index}: {field.bits} bits for each group of {field.group_size}: {show(field.code)}")
         lines += [f"  register {index}: {show(recipe.registers[index])}" for index in range(4)]
         lines += [f"  left for the epilogue: {recipe.multiplier:g}"] if recipe.multiplier != 1 else []
     return [*lines, f"error bound: {describe_precision(plan.precision)}"]
@@ -51,10 +57,10 @@ def describe_precision(precision: Precision) -> str:
     return f"{precision.relative:.2e} * sum |a * b| + {precision.underflow:.1e} * sum (|a| + |b|)"
 
 
-def _recipe(plan: Selected, tuned: TensorCores, number: int) -> Recipe:
+def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Recipe:
     operand, summed = plan.b_operands[number], plan.gemms[number].axis
-    row, depth = (summed, plan.column) if tuned.transposed else (plan.column, summed)
-    selectors = tuned.matrices.selectors
+    row, depth = (summed, plan.column) if cores.transposed else (plan.column, summed)
+    selectors = cores.matrices.selectors
     matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
     coordinates = Coordinates(Axis("row", row.extent), Axis("depth", depth.extent), matrix)
     names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.depth, **dict(zip(selectors, matrix))}
@@ -62,15 +68,15 @@ def _recipe(plan: Selected, tuned: TensorCores, number: int) -> Recipe:
     def rename(expr: Expr) -> Expr:
         return simplify(rewrite(substitute(expr, names), _clamp_gather))
 
-    form, carrier = operand.form, tuned.instruction.a_type
+    form, carrier = operand.form, cores.instruction.a_type
     if form:
         zero, offset = form.zero and rename(form.zero), form.offset and rename(form.offset)
         form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
     value, unsorted = rename(operand.value), rename(operand.unsorted)
     renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
-    builder = RecipeBuilder(renamed, coordinates, tuned.instruction, tuned.b_units[number], tuned.promotion)
+    builder = RecipeBuilder(renamed, coordinates, cores.instruction, unit, cores.promotion)
     recipe = (
-        builder.folded() if tuned.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)
+        builder.folded() if cores.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)
     )
 
     # Either direction may use this packing, and the transposed one applies each packed row's scale in registers.
@@ -100,7 +106,9 @@ def _clamp_gather(expr: Expr) -> Expr:
 
 def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
     depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
-    precision = Precision.of_float32_sum(depth, _FLUSHED if plan.path == "metal" else _SMALLEST_FLOAT32)
+    precision = Precision.of_float32_sum(
+        depth, _FLUSHED if plan.request.target.flushes_subnormals else _SMALLEST_FLOAT32
+    )
     if plan.tensor_cores is None:
         return precision
     instruction, carrier = plan.tensor_cores.instruction, plan.tensor_cores.instruction.a_type

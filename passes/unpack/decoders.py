@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from garrison_dsl.hardware.instructions import Carrier
+from garrison_dsl.hardware.instructions import PTX_NAMES, Carrier
 from garrison_dsl.ir.expr import Expr, Int, walk
 from garrison_dsl.ir.lowered import Call, word
 from garrison_dsl.ir.numbers import holds_exactly, nearest_code, rounded
@@ -96,13 +96,13 @@ def subtract(register: Expr, amount: Expr | float, carrier: Carrier) -> Expr:
     if isinstance(carrier, FloatType):
         if not isinstance(amount, Expr):
             amount = Int(repeat(nearest_code(carrier, amount), 16)) if amount else Int(0)
-        return register if amount == Int(0) else word(f"subtract_{carrier}", register, amount)
+        return register if amount == Int(0) else word(f"sub_{PTX_NAMES[carrier]}x2", register, amount)
     if not isinstance(amount, Expr):
         if not amount:
             return register
         amount = Int((128 - int(amount)) * 0x01010101 & ALL_BITS)
     # With 128 added, no byte borrows from its neighbour.
-    return word("flip", word("multiply_add", register, 1, amount), 0x80808080)
+    return word("xor", word("mad", register, 1, amount), 0x80808080)
 
 
 def _integers(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
@@ -133,8 +133,8 @@ def _integers(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
     def signed(half: int, number: int) -> Expr:
         # One bit too many for the mantissa: the top bit doubles the power of two that is subtracted.
         source = extraction.shifted(extraction.fetches[number][0], half)
-        parts = (word("and_or", source, repeat(mask, 16), repeat(background, 16)) for mask in (base - 1, base))
-        return word(f"subtract_{carrier}", *parts)
+        parts = (word("lop3_and_or", source, repeat(mask, 16), repeat(background, 16)) for mask in (base - 1, base))
+        return word(f"sub_{PTX_NAMES[carrier]}x2", *parts)
 
     return Decoder("integer", extraction, tuple(c ^ base for c in recode), _each(extraction, signed), gap, -low - base)
 
@@ -173,13 +173,13 @@ def _table(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
         ]
 
         def four(selector: Expr) -> Expr:
-            return word("shift_right", selector, 16) if upper else selector
+            return word("shr", selector, 16) if upper else selector
 
         if bits < 4:
-            return word("permute", table[0], table[1], four(codes))
-        within = four(word("and_or", codes, 0x77777777, 0))
-        which = four(word("and_or", word("shift_right", codes, 1), 0x44444444, 0x32103210))
-        return word("permute", word("permute", *table[:2], within), word("permute", *table[2:], within), which)
+            return word("prmt", table[0], table[1], four(codes))
+        within = four(word("lop3_and_or", codes, 0x77777777, 0))
+        which = four(word("lop3_and_or", word("shr", codes, 1), 0x44444444, 0x32103210))
+        return word("prmt", word("prmt", *table[:2], within), word("prmt", *table[2:], within), which)
 
     registers: list[Expr] = []
     nibbles = _each(extraction, extraction.register)
@@ -189,7 +189,7 @@ def _table(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
             if carrier.bits == 8:
                 registers.append(low)
             else:
-                registers += [word("permute", low, look_up(codes, upper, 1), order) for order in (0x5140, 0x7362)]
+                registers += [word("prmt", low, look_up(codes, upper, 1), order) for order in (0x5140, 0x7362)]
     decoder = Decoder("table", extraction, tuple(range(len(values))), tuple(registers), nibbles=nibbles)
     return replace(decoder, exact=holds_exactly(carrier, finite(values)))
 
@@ -248,12 +248,12 @@ def _subtract_pairs(carrier: FloatType) -> Callable[[int, int], int]:
 
 
 _STEPS: dict[str, Callable[..., int]] = {
-    "shift_left": lambda a, count: a << count,
-    "shift_right": lambda a, count: a >> count,
-    "funnel": lambda low, high, count: (high << 32 | low) >> count,
-    "and_or": lambda a, mask, rest: a & mask | rest,
-    "flip": lambda a, mask: a ^ mask,
-    "multiply_add": lambda a, factor, addend: a * factor + addend,
-    "permute": lambda a, b, by: sum(((b << 32 | a) >> 8 * (by >> 4 * i & 15) & 255) << 8 * i for i in range(4)),
-    **{f"subtract_{carrier}": _subtract_pairs(carrier) for carrier in (FLOAT16, BFLOAT16)},
+    "shl": lambda a, count: a << count,
+    "shr": lambda a, count: a >> count,
+    "shf_r": lambda low, high, count: (high << 32 | low) >> count,
+    "lop3_and_or": lambda a, mask, rest: a & mask | rest,
+    "xor": lambda a, mask: a ^ mask,
+    "mad": lambda a, factor, addend: a * factor + addend,
+    "prmt": lambda a, b, by: sum(((b << 32 | a) >> 8 * (by >> 4 * i & 15) & 255) << 8 * i for i in range(4)),
+    **{f"sub_{PTX_NAMES[carrier]}x2": _subtract_pairs(carrier) for carrier in (FLOAT16, BFLOAT16)},
 }

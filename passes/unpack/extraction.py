@@ -45,10 +45,10 @@ class Extraction:
     def shifted(self, fetch: Fetch, half: int) -> Expr:
         source = code_word(half * len(self.targets) + fetch.word)
         if fetch.shift <= 0:
-            return word("shift_left", source, -fetch.shift) if fetch.shift else source
+            return word("shl", source, -fetch.shift) if fetch.shift else source
         if max(fetch.targets) + fetch.shift < self.lane_bits:
-            return word("shift_right", source, fetch.shift)
-        return word("funnel", source, source, fetch.shift)
+            return word("shr", source, fetch.shift)
+        return word("shf_r", source, source, fetch.shift)
 
     def register(self, half: int, number: int, background: int = 0) -> Expr:
         """One register of codes in their places, with `background` in each lane's other bits."""
@@ -56,7 +56,7 @@ class Extraction:
         for fetch in self.fetches[number]:
             mask = repeat(sum(1 << target for target in fetch.targets), self.lane_bits)
             source = self.shifted(fetch, half)
-            result = source if mask == ALL_BITS else word("and_or", source, mask, result)
+            result = source if mask == ALL_BITS else word("lop3_and_or", source, mask, result)
         return result
 
 

@@ -50,7 +50,7 @@ class GroupFields:
     def pair(self, code: Expr, bits: int, depth: int) -> Expr:
         """The codes of a thread's two rows, in the low bits of a register's two halves."""
         source, first = self._find(code, bits, depth, 0)
-        return source if bits == 16 else word("permute", source, 0, 0x4342 if first else 0x4140)
+        return source if bits == 16 else word("prmt", source, 0, 0x4342 if first else 0x4140)
 
     @property
     def _axes(self) -> tuple[Axis, ...]:

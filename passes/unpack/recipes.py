@@ -110,7 +110,7 @@ class RecipeBuilder:
             index, first = divmod((number * lanes + lane) * codes.bits, 32)
             code = bit_field(code_word(index), first, codes.bits)
             if first + codes.bits > 32:
-                code = bit_field(word("funnel", code_word(index), code_word(index + 1), first), 0, codes.bits)
+                code = bit_field(word("shf_r", code_word(index), code_word(index + 1), first), 0, codes.bits)
             return _as_real(self.group_fields.value(substitute(carried, codes.parts_of(code)), *self._place(number)))
 
         registers = self._each(lambda number: _pack([element(number, lane) for lane in range(lanes)], self.carrier))
@@ -142,16 +142,16 @@ class RecipeBuilder:
         result, fits = op("*", held, held_scale), op("<", op("abs", held_scale), carrier.largest)
         if form.offset is not None:
             offsets, held_offset, exact_offset = self._pairs(_as_real(form.offset), -left_out, carrier)
-            registers = self._each(lambda n: word(f"fma_{carrier}", registers[n], scales(n), offsets(n)))
+            registers = self._each(lambda n: word(f"fma_{PTX_NAMES[carrier]}x2", registers[n], scales(n), offsets(n)))
             result, exact_scale = op("+", result, held_offset), exact_scale and exact_offset
         elif decoder.centre:
             centre = Int(repeat(nearest_code(carrier, decoder.centre), 16))
-            shifts = self._each(lambda n: word(f"multiply_{carrier}", scales(n), centre))
-            registers = self._each(lambda n: word(f"fma_{carrier}", registers[n], scales(n), shifts[n]))
+            shifts = self._each(lambda n: word(f"mul_{PTX_NAMES[carrier]}x2", scales(n), centre))
+            registers = self._each(lambda n: word(f"fma_{PTX_NAMES[carrier]}x2", registers[n], scales(n), shifts[n]))
             shift = Round(carrier, op("*", held_scale, decoder.centre))
             result = op("+", op("*", op("-", held, decoder.centre), held_scale), shift)
         elif form.scales or decoder.gap != left_out:
-            registers = self._each(lambda n: word(f"multiply_{carrier}", registers[n], scales(n)))
+            registers = self._each(lambda n: word(f"mul_{PTX_NAMES[carrier]}x2", registers[n], scales(n)))
         roundings = (not decoder.exact) + (not exact_scale) + bool(form.scales or form.offset is not None)
         roundings += 2 * (form is not self.operand.form)
         tolerance = roundings * unit_roundoff(carrier) * 1.02 + 2.0**-20
@@ -168,13 +168,13 @@ class RecipeBuilder:
             return subtract(register, decoder.bias, carrier)
         amount = simplify(form.zero + int(decoder.bias))
         if isinstance(carrier, IntType):
-            addend = word("multiply_add", self.group_fields.value(simplify(128 - amount), depth, which), 0x01010101, 0)
+            addend = word("mad", self.group_fields.value(simplify(128 - amount), depth, which), 0x01010101, 0)
             return subtract(register, addend, carrier)
         base = 1 << carrier.man
         low, high = interval(amount)
         if base <= low and high <= min(2 * base, base + 255):
             pair = self.group_fields.pair(simplify(amount - base), 8, depth)
-            pair = word("multiply_add", pair, 1, repeat(nearest_code(carrier, base), 16))
+            pair = word("mad", pair, 1, repeat(nearest_code(carrier, base), 16))
             return subtract(register, word("splat", pair, which), carrier)
         if max(-low, high) > 2 * base:
             register, amount = subtract(register, decoder.bias, carrier), form.zero
@@ -193,7 +193,7 @@ class RecipeBuilder:
 
             def pair(depth: int) -> Expr:
                 stored = self.group_fields.pair(Code(expr, carrier), 16, depth)
-                return word(f"multiply_{carrier}", stored, one) if lift else stored
+                return word(f"mul_{PTX_NAMES[carrier]}x2", stored, one) if lift else stored
 
         elif window := code_window(expr, lift, carrier):
             base, shift = window
@@ -206,7 +206,7 @@ class RecipeBuilder:
             held = Bitcast(carrier, code * (1 << shift) + base)
 
             def pair(depth: int) -> Expr:
-                return word("multiply_add", self.group_fields.pair(code, 8, depth), 1 << shift, repeat(base, 16))
+                return word("mad", self.group_fields.pair(code, 8, depth), 1 << shift, repeat(base, 16))
 
         else:
 
@@ -325,13 +325,13 @@ def _unless(holds: Expr) -> Expr:
 def _pack(values: list[Expr], carrier: Carrier) -> Expr:
     """One register of the carrier, from float32 values."""
     if carrier.bits == 16:
-        return word(f"pair_{carrier}", *values)
+        return word(f"cvt_{PTX_NAMES[carrier]}x2", *values)
     if isinstance(carrier, FloatType):
-        low, high = (word(f"pair_{PTX_NAMES[carrier]}", *values[first : first + 2]) for first in (0, 2))
+        low, high = (word(f"cvt_{PTX_NAMES[carrier]}x2", *values[first : first + 2]) for first in (0, 2))
     else:
         codes = [Code(value, carrier) for value in values]
-        low, high = (word("permute", *codes[first : first + 2], 0x40) for first in (0, 2))
-    return word("permute", low, high, 0x5410)
+        low, high = (word("prmt", *codes[first : first + 2], 0x40) for first in (0, 2))
+    return word("prmt", low, high, 0x5410)
 
 
 def times_in_float32(register: Expr, factor: Expr, carrier: Carrier) -> Expr:

@@ -1,77 +1,71 @@
-"""The GEMV, for a few rows. A simdgroup takes some columns, its lanes take runs of the sum, and `simd_sum` adds up."""
+"""The GEMV, for a few rows. A simdgroup takes some columns, its lanes take runs along K, and `simd_sum` adds up."""
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Expr, Int, op
-from garrison_dsl.ir.lowered import Register, Var
-from garrison_dsl.plan.results import Elementwise, Gemm, Scheduled
-from garrison_dsl.plan.tiling import Tiling
-from garrison_dsl.templates.body import Body
-from garrison_dsl.templates.in_place import Tile, tiles
-from garrison_dsl.templates.metal import runs
-from garrison_dsl.templates.metal.runs import LANES, RUN
+from garrison_dsl.ir.expr import Int, op
+from garrison_dsl.plan.float32 import gemv_columns
+from garrison_dsl.plan.stages import GemmStage, Product
+from garrison_dsl.plan.tiling import WARP
+from garrison_dsl.templates.compat import PrimExpr, T
+from garrison_dsl.templates.declarations import Index, clear, let, local
+from garrison_dsl.templates.intrinsics import VALUE, intrinsic
+from garrison_dsl.templates.metal.runs import RUN, Runs
+from garrison_dsl.templates.scope import Scope
+from garrison_dsl.templates.tiles import Tile, for_each_tile
+
+simd_sum = intrinsic("simd_sum", VALUE, result="float32")
 
 
-def columns_per_simdgroup(tiling: Tiling) -> int:
-    return tiling.block_n * LANES // tiling.threads
+def kernel(scope: Scope, stage: GemmStage, block: Index, tid: Index) -> None:
+    for_each_tile(scope, stage, block, Gemv(scope, stage, tid).compute)
 
 
-def write(body: Body, plan: Scheduled, output: Elementwise) -> None:
-    writer = _Gemv(body, plan.tiling)
-    with tiles(body, plan) as tile:
-        totals = [writer.sum(tile, gemm) for gemm in plan.gemms]
-        row, column = writer.lane // writer.width, writer.lane % writer.width
-        tile.store(body, output, row, writer.first_offset + column, totals)
+class Gemv:
+    def __init__(self, scope: Scope, stage: GemmStage, tid: Index) -> None:
+        self.scope, self.stage, self.tiling = scope, stage, stage.tiling
+        self.width, self.length = gemv_columns(stage.tiling), stage.tiling.block_k // WARP
+        self.lane, self.first_offset = let("lane", tid % WARP), let("first_offset", tid // WARP * self.width)
+        self.a_run = local("a_run", (self.length,), "float32")
+        self.b_runs = local("b_runs", (self.width * self.length,), "float32")
+        self.lane_sums = local("lane_sums", (stage.tiling.block_m * self.width,), "float32")
 
+    def compute(self, tile: Tile) -> None:
+        sums = [self._sum(tile, product) for product in self.stage.products]
+        tile.store(self.lane // self.width, self.first_offset + self.lane % self.width, sums)
 
-class _Gemv:
-    def __init__(self, body: Body, tiling: Tiling) -> None:
-        self.body, self.tiling = body, tiling
-        self.width, self.length = columns_per_simdgroup(tiling), tiling.block_k // LANES
-        thread = Var("thread", tiling.threads - 1)
-        self.lane, self.first_offset = thread % LANES, thread // LANES * self.width
-        self.row_run = body.array("row_run", self.length, "float32")
-        self.column_runs = body.array("column_runs", self.width * self.length, "float32")
-        self.sums = body.array("lane_sums", tiling.block_m * self.width, "float32")
+    @T.inline
+    def _sum(self, tile: Tile, product: Product) -> PrimExpr:
+        """Lane `row * width + column` gets the total of that output."""
+        total = T.alloc_var("float32", init=0)
+        if product.k.extent != Int(0):
+            runs = Runs(tile, product)
+            clear(self.lane_sums)
+            for k_tile in T.serial(self.scope.count(op("cdiv", product.k.extent, self.tiling.block_k))):
+                run = k_tile * WARP + self.lane
+                self._decode_b(runs, run)
+                for row in T.unroll(self.tiling.block_m):
+                    if row < tile.rows:
+                        runs.along_row(row, run, self.length, self.a_run, 0)
+                        for j in T.unroll(self.width):
+                            self.lane_sums[row * self.width + j] += self._dot(j)
+            for output in T.unroll(self.tiling.block_m * self.width):
+                added = simd_sum(self.lane_sums[output])
+                total = T.Select(self.lane == output, added, total)
+        return total
 
-    def sum(self, tile: Tile, gemm: Gemm) -> Expr:
-        """In lane `row * width + column`, the total of that output."""
-        body, outputs = self.body, self.tiling.block_m * self.width
-        total = body.variable("total", 0.0, "float32")
-        if gemm.axis.extent == Int(0):
-            return Register(total)
-        runs.choose_matrix(body, tile, gemm)
-        body.clear(self.sums, outputs)
-        with body.loop("k_block", op("cdiv", gemm.axis.extent, self.tiling.block_k)) as k_block:
-            run = k_block * LANES + self.lane
-            self._decode_columns(tile, gemm, run)
-            with body.loop("row", self.tiling.block_m, "unroll") as row, body.when(op("<", row, tile.rows)):
-                runs.decode_row(body, tile, gemm, row, run, self.length, lambda i: body.at(self.row_run, i))
-                self._multiply(row)
-        with body.loop("output", outputs, "unroll") as number:
-            added = body.fresh("added")
-            body.line(f"{added} = {body.call('simd_sum', body.at(self.sums, number), dtype='float32')}")
-            body.assign(total, op("where", op("==", self.lane, number), Register(added), Register(total)), "float32")
-        return Register(total)
-
-    def _decode_columns(self, tile: Tile, gemm: Gemm, run: Expr) -> None:
-        body, length = self.body, self.length
-
-        def place(column: Expr, step: Expr) -> str:
-            return body.at(self.column_runs, column * length + step)
-
-        if runs.runs_along_columns(tile.plan, gemm) and self.width % RUN == 0:
-            with body.loop("k", length, "unroll") as k, body.loop("group", self.width // RUN, "unroll") as group:
-                across = self.first_offset // RUN + group
-                runs.decode_across_columns(
-                    body, tile, gemm, across, run * length + k, lambda i: place(group * RUN + i, k)
-                )
+    @T.inline
+    def _decode_b(self, runs: Runs, run: Index) -> None:
+        if runs.product.b_along_n and self.width % RUN == 0:
+            for k in T.unroll(self.length):
+                for group in T.unroll(self.width // RUN):
+                    first = group * RUN * self.length + k
+                    runs.across_columns(
+                        self.first_offset // RUN + group, run * self.length + k, self.b_runs, first, self.length
+                    )
         else:
-            with body.loop("j", self.width, "unroll") as j:
-                runs.decode_column(body, tile, gemm, self.first_offset + j, run, length, lambda i: place(j, i))
+            for j in T.unroll(self.width):
+                runs.along_column(self.first_offset + j, run, self.length, self.b_runs, j * self.length)
 
-    def _multiply(self, row: Expr) -> None:
-        body, length = self.body, self.length
-        with body.loop("j", self.width, "unroll") as j:
-            pairs = ((body.at(self.row_run, i), body.at(self.column_runs, j * length + i)) for i in range(length))
-            body.line(f"{body.at(self.sums, row * self.width + j)} += {' + '.join(f'{a} * {b}' for a, b in pairs)}")
+    def _dot(self, column: Index) -> PrimExpr:
+        first, *rest = (self.a_run[i] * self.b_runs[column * self.length + i] for i in range(self.length))
+        return sum(rest, first)

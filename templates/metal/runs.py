@@ -3,78 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from garrison_dsl.ir.expr import Expr, Int, op, product, substitute
 from garrison_dsl.ir.lowered import Guarded, Var
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.plan.results import Gemm, Selected
-from garrison_dsl.templates.body import Body
-from garrison_dsl.templates.in_place import Tile
+from garrison_dsl.plan.stages import Product
+from garrison_dsl.templates.compat import Buffer, T
+from garrison_dsl.templates.declarations import Index, let
+from garrison_dsl.templates.tiles import Tile
 
-LANES = 32  # of a simdgroup, on every Apple GPU
 RUN = 8  # whole bytes of codes at any width
 
-Place = Callable[[Expr], str]  # from an offset within the run to where its value goes
 
+class Runs:
+    """Each method writes a run's values to `to`, from element `first` on, `stride` apart."""
 
-def runs_along_columns(plan: Selected, gemm: Gemm) -> bool:
-    """Whether neighbouring columns share scales, and neighbouring steps do not, as in an input gradient."""
-    return plan.b_operands[plan.gemms.index(gemm)].along == plan.column
+    def __init__(self, tile: Tile, product: Product) -> None:
+        """Searches the segments and reads the ids now, and not for each run."""
+        self.tile, self.scope, self.product = tile, tile.scope, product
+        column, k = _anywhere("$column", tile.stage.column.extent), _anywhere("$k", product.k.extent)
+        conditions = [guard.condition for guard in _outermost_guards(tile.b(product, column, k))]
+        tile.prefetched.update(self.scope.prefetch(conditions, {column.text, k.text}))
 
+    def along_row(self, row: Index, run: Index, length: int, to: Buffer, first: Index) -> None:
+        value = partial(self.tile.a, self.product, self.tile.row(row))
+        self._decode(value, self.product.k.extent, run, length, to, first, 1)
 
-def choose_matrix(body: Body, tile: Tile, gemm: Gemm) -> None:
-    """Search the segments and read the ids now, and not for each run."""
-    column, step = _anywhere("$column", tile.plan.column.extent), _anywhere("$step", gemm.axis.extent)
-    for guard in _outermost_guards(tile.column_value(gemm, column, step)):
-        body.share(guard.condition)
-        body.hoist(guard.condition, column.indices | step.indices)
+    def along_column(self, offset: Index, run: Index, length: int, to: Buffer, first: Index) -> None:
+        value = partial(self.tile.b, self.product, self.tile.column(offset))
+        self._decode(value, self.product.k.extent, run, length, to, first, 1)
 
+    def across_columns(self, run: Index, k: Index, to: Buffer, first: Index, stride: int) -> None:
+        """One position along K, for the tile's columns from `run * RUN` on."""
+        extent, position = self.tile.stage.column.extent, self.scope.symbol(let("position", k))
 
-def decode_row(body: Body, tile: Tile, gemm: Gemm, row: Expr, run: Expr, length: int, place: Place) -> None:
-    _decode(body, lambda step: tile.row_value(gemm, row, step), gemm.axis.extent, run, length, place)
+        def value(column: Expr) -> Expr:
+            return self.tile.b(self.product, op("min", column, extent - 1), position)
 
+        self._decode(value, extent, self.scope.count(self.tile.first_column // RUN) + run, RUN, to, first, stride)
 
-def decode_column(body: Body, tile: Tile, gemm: Gemm, offset: Expr, run: Expr, length: int, place: Place) -> None:
-    column = tile.column(body, offset)
-    _decode(body, lambda step: tile.column_value(gemm, column, step), gemm.axis.extent, run, length, place)
-
-
-def decode_across_columns(body: Body, tile: Tile, gemm: Gemm, run: Expr, step: Expr, place: Place) -> None:
-    """One step of the sum, for the tile's columns from `run * RUN` on."""
-    extent, step = tile.plan.column.extent, body.let("position", step)
-
-    def value(column: Expr) -> Expr:
-        return tile.column_value(gemm, op("min", column, extent - 1), step)
-
-    _decode(body, value, extent, tile.first_column // RUN + run, RUN, place)
-
-
-def _decode(body: Body, value: Callable[[Expr], Expr], extent: Expr, run: Expr, length: int, place: Place) -> None:
-    """Values inside separate guards share nothing, so a run that passes all its guards is decoded without them."""
-    run, whole_runs = body.let("run", run), simplify(extent // length)
-    position = _anywhere("$position", whole_runs * length)
-    passes, bare = _without_guards(value(position), position)
-
-    def together() -> None:
-        inside = body.let("whole_run", body.text(run), min(interval(run)[1], interval(whole_runs)[1] - 1))
-        values = [simplify(substitute(bare, {position: inside * length + i})) for i in range(length)]
-        body.share(*values)
-        for i, each in enumerate(values):
-            body.assign(place(Int(i)), each, "float32")
-
-    def one_by_one() -> None:
-        with body.loop("i", length, "unroll") as i:
-            body.assign(place(i), value(run * length + i), "float32")
-
-    condition = simplify(op("<", run, whole_runs) * passes)
-    if isinstance(condition, Int):
-        (together if condition.value else one_by_one)()
-        return
-    with body.block(f"if {body.condition(condition)}"):
-        together()
-    with body.block("else"):
-        one_by_one()
+    @T.inline
+    def _decode(
+        self,
+        value: Callable[[Expr], Expr],
+        extent: Expr,
+        run: Index,
+        length: int,
+        to: Buffer,
+        first: Index,
+        stride: int,
+    ) -> None:
+        """Values inside separate guards share nothing, so a run that passes all its guards is decoded without them."""
+        scope, whole_runs = self.scope, simplify(extent // length)
+        position = _anywhere("$position", whole_runs * length)
+        passes, bare = _without_guards(value(position), position)
+        if scope.holds(op("<", scope.symbol(run), whole_runs) * passes):
+            start = scope.below(run, whole_runs) * length
+            values = scope.evaluate_all(
+                [substitute(bare, {position: start + i}) for i in tuple(range(length))], "float32"
+            )
+            for i in tuple(range(length)):
+                to[first + i * stride] = values[i]
+        else:
+            for j in T.unroll(length):
+                to[first + j * stride] = scope.evaluate(value(scope.symbol(run * length + j)), "float32")
 
 
 def _anywhere(name: str, extent: Expr) -> Var:

@@ -6,10 +6,9 @@ import torch
 
 from garrison_dsl.emulation.cuda import load
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.ir.expr import Int
-from garrison_dsl.ir.program import DeviceSource, Parameter, Program, TensorMap
 from garrison_dsl.ir.types import BFLOAT16, E4M3, E5M2, FLOAT16, INT8
-from garrison_dsl.templates.instruction import instruction_source
+from garrison_dsl.plan.launch import DeviceSource, Parameter, Program, TensorMap
+from garrison_dsl.templates.cuda.instruction import instruction_source
 
 CARRIERS = {
     torch.float16: FLOAT16,
@@ -25,7 +24,7 @@ K_BYTES = 640  # five boxes, so that each of two stages is reused
 def kernel(signature, body, *, threads=32, shared_bytes=0, arch=900, prelude="", tensor_map=None, fuses=True):
     declared = [re.fullmatch(r"(.*) (\w+)", item).groups() for item in signature.split(", ")]
     parameters = [Parameter(name.removesuffix("_desc"), name, SCALARS.get(kind, "tensor")) for kind, name in declared]
-    text = f"""#include "garrison/pipeline.h"
+    text = f"""#include "garrison/fixup.h"
 {prelude}
 extern "C" __global__ void main_kernel({signature});
 extern "C" __global__ void __launch_bounds__({threads}, 1) main_kernel({signature}) {{
@@ -34,7 +33,8 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) main_kernel({signatur
 {body}
 }}
 """
-    program = Program("example", "", tuple(parameters), Int(1), threads, tensor_map, fuses)
+    maps = (tensor_map,) if tensor_map else ()
+    program = Program("example", None, tuple(parameters), threads, tensor_maps=maps, fuses_multiply_add=fuses)
     return load(program, DeviceSource(text, "main_kernel", tuple(name for _, name in declared), shared_bytes), arch)
 
 
@@ -42,12 +42,12 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) main_kernel({signatur
 PIPELINE = """
   int full = base + 2 * STAGE, empty = full + 16;
   if (thread == 0)
-    for (int s = 0; s < 2; ++s) gq_barrier_init(full + 8 * s, FILLERS), gq_barrier_init(empty + 8 * s, 4);
+    for (int s = 0; s < 2; ++s) gq_mbarrier_init(full + 8 * s, FILLERS), gq_mbarrier_init(empty + 8 * s, 4);
   gq_sync_block();
   if (warp == 4) {
     for (int step = 0; step < 5; ++step) {
       int s = step % 2, stage = base + s * STAGE;
-      gq_barrier_wait(empty + 8 * s, step / 2 % 2 ^ 1);
+      gq_mbarrier_wait(empty + 8 * s, step / 2 % 2 ^ 1);
       FILL
     }
     return;
@@ -57,10 +57,11 @@ PIPELINE = """
   int row = blockIdx.x * 64 + warp * 16 + lane / 4;
   for (int step = 0; step < 5; ++step) {
     int s = step % 2, stage = base + s * STAGE;
-    for (int i = 0; i < 16; ++i) weights[i] = gq_load32(w, (row + i % 2 * 8) * 160 + step * 32 + i / 2 * 4 + lane % 4);
-    gq_barrier_wait(full + 8 * s, step / 2 % 2);
+    for (int i = 0; i < 16; ++i)
+      weights[i] = gq_ld_global_b32(w, (row + i % 2 * 8) * 160 + step * 32 + i / 2 * 4 + lane % 4);
+    gq_mbarrier_wait(full + 8 * s, step / 2 % 2);
     MULTIPLY
-    if (lane == 0) gq_barrier_arrive(empty + 8 * s);
+    if (lane == 0) gq_mbarrier_arrive(empty + 8 * s);
   }
   for (int i = 0; i < N / 2; ++i) {
     int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
@@ -72,13 +73,13 @@ STEPS = {
         "FILLERS": "32",
         "FILL": """
       for (int i = lane; i < N * 8; i += 32)
-        gq_copy16(stage + 16 * i, x, i / 8 * 640 + step * 128 + i % 8 * 16, i / 8 < m);
-      gq_arrive_after_copies(full + 8 * s);""",
+        gq_cp_async_16(stage + 16 * i, x, i / 8 * 640 + step * 128 + i % 8 * 16, i / 8 < m);
+      gq_cp_async_mbarrier_arrive(full + 8 * s);""",
         "MULTIPLY": """
     for (int n = 0; n < N / 8; ++n)
       for (int half = 0; half < 2; ++half) {
         uint rows[4];
-        gq_load_matrices(rows, stage + (n * 8 + lane % 8) * 128 + half * 64 + lane / 8 * 16);
+        gq_ldmatrix_x4(rows, stage + (n * 8 + lane % 8) * 128 + half * 64 + lane / 8 * 16);
         for (int k = 0; k < 2; ++k) gq_mma(sums + 4 * n, weights + 8 * half + 4 * k, rows + 2 * k);
       }""",
     },
@@ -86,16 +87,16 @@ STEPS = {
         "FILLERS": "1",
         "FILL": """
       if (lane == 0) {
-        gq_arrive_expecting(full + 8 * s, STAGE);
-        gq_copy_box(stage, x_desc, step * 128 / BYTES, 0, full + 8 * s);
+        gq_mbarrier_arrive_expect_tx(full + 8 * s, STAGE);
+        gq_cp_async_bulk_tensor(stage, x_desc, step * 128 / BYTES, 0, full + 8 * s);
       }""",
         "MULTIPLY": """
     if (step == 0) sums[0] = 77;
     gq_wgmma_fence();
     for (int k = 0; k < 4; ++k) gq_mma(sums, weights + 4 * k, (stage >> 4) + 2 * k, step || k);
-    gq_wgmma_commit();
-    gq_wgmma_wait(0);
-    gq_pin_registers(sums, N / 2);""",
+    gq_wgmma_commit_group();
+    gq_wgmma_wait_group(0);
+    gq_fence_operands(sums, N / 2);""",
     },
 }
 
@@ -116,7 +117,7 @@ def gemm(family, w_dtype, x_dtype, n, *, arch=900, edit=None):
         threads=160,
         shared_bytes=256 * n + 32,
         arch=arch,
-        prelude=constants + instruction_source(instruction, n),
+        prelude=constants + instruction_source(instruction, n, "mma"),
         tensor_map=TensorMap("x", "m", K_BYTES // size, size, K_BYTES, "box_rows") if family == "wgmma" else None,
     )
 

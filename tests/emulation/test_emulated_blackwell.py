@@ -38,41 +38,41 @@ def test_selectors_pick_lanes_and_bytes(opcode, ones, grain, count, of_a, of_b):
     assert torch.equal(out, grain * a @ b.T)
 
 
-PRELUDE = r"""#include "garrison/tensor_memory.h"
+PRELUDE = r"""#include "garrison/tcgen05.h"
 GQ_FN void multiply(int sums, uint64_t tile, uint described) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, 0, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %1, %2, p;}"
                :: "r"(sums), "l"(tile), "r"(described) : "memory");
 }"""
 SET_UP = """
   int barrier = base + 16384, slot = barrier + 8;
-  if (thread == 0) gq_barrier_init(barrier, 1);
-  if (warp == 0) gq_allocate_columns(slot, 32);
+  if (thread == 0) gq_mbarrier_init(barrier, 1);
+  if (warp == 0) gq_tcgen05_alloc(slot, 32);
   gq_sync_block();
-  gq_fence_after_sync();
-  int columns = gq_shared_integer(slot), own = columns + (warp * 32 << 16);
+  gq_tcgen05_fence_after_thread_sync();
+  int columns = gq_ld_shared_int32(slot), own = columns + (warp * 32 << 16);
   uint words[4], n16 = 1 << 4 | 2 << 17 | 8 << 24;
-  uint64_t tile = gq_tile_descriptor(base / 16);
+  uint64_t tile = gq_tcgen05_descriptor(base / 16);
 """
 MISUSES = {
-    "gq_read_sums(words, columns);": "warp 1 cannot load lanes 0 to 15",
-    "gq_read_sums(words, own + 28);": "not allocated",
-    "gq_read_sums(words, own + lane);": "lanes 0 and 1 disagree",
+    "gq_tcgen05_ld(words, columns);": "warp 1 cannot load lanes 0 to 15",
+    "gq_tcgen05_ld(words, own + 28);": "not allocated",
+    "gq_tcgen05_ld(words, own + lane);": "lanes 0 and 1 disagree",
     "multiply(0, tile, n16);": "columns 0 to 15 of tensor memory, which are not allocated",
     "multiply(columns, tile ^ 1ull << 46, n16);": "version 1",
     "multiply(columns, tile + 8, n16);": "needs a base offset",
     "multiply(columns, tile, n16 ^ 1 << 4);": "the sums' format",
     "multiply(columns, tile, n16 | 1 << 7);": "float16 by bfloat16",
     "if (!thread) multiply(columns, tile, n16);": "still in use",
-    "if (!thread) multiply(columns, tile, n16), gq_copy_scales(columns + 12, base);": "unfinished instruction uses",
-    "if (warp == 0) gq_allocate_columns(slot, 32);": "gave up its permit",
-    "if (warp == 0) gq_free_columns(columns, 64);": "no allocation has 64 columns",
+    "if (!thread) multiply(columns, tile, n16), gq_tcgen05_cp(columns + 12, base);": "unfinished instruction uses",
+    "if (warp == 0) gq_tcgen05_alloc(slot, 32);": "gave up its permit",
+    "if (warp == 0) gq_tcgen05_dealloc(columns, 64);": "no allocation has 64 columns",
 }
 
 
 @pytest.fixture(scope="module")
 def launch():
     cases = "\n".join(f"if (which == {i}) {{ {statement} }}" for i, statement in enumerate(MISUSES))
-    body = f"{SET_UP}{cases}\ngq_sync_block();\nif (warp == 0) gq_free_columns(columns, 32);\nx[0] = 1;"
+    body = f"{SET_UP}{cases}\ngq_sync_block();\nif (warp == 0) gq_tcgen05_dealloc(columns, 32);\nx[0] = 1;"
     return kernel("int* x, int which", body, threads=64, shared_bytes=16400, arch=1000, prelude=PRELUDE)
 
 

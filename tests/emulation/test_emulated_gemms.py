@@ -28,19 +28,23 @@ def test_a_pipelined_gemm_matches_torch(family, w_dtype, x_dtype, n, arch):
         torch.testing.assert_close(multiply(w, x, reverse), expected, rtol=0, atol=0)
 
 
-WAIT_FOR_DATA = "gq_barrier_wait(full + 8 * s, step / 2 % 2);"
-RELEASE = "if (lane == 0) gq_barrier_arrive(empty + 8 * s);"
-WAIT_AND_RELEASE = f"gq_wgmma_wait(0);\n    gq_pin_registers(sums, N / 2);\n    {RELEASE}"
+WAIT_FOR_DATA = "gq_mbarrier_wait(full + 8 * s, step / 2 % 2);"
+RELEASE = "if (lane == 0) gq_mbarrier_arrive(empty + 8 * s);"
+WAIT_AND_RELEASE = f"gq_wgmma_wait_group(0);\n    gq_fence_operands(sums, N / 2);\n    {RELEASE}"
 
 
 @pytest.mark.parametrize(
     ("family", "edit"),
     [
-        pytest.param("mma", ("gq_arrive_after_copies", "gq_barrier_arrive"), id="no wait for cp.async"),
-        pytest.param("wgmma", ("gq_wgmma_wait(0);", "gq_wgmma_wait(1);"), id="a wgmma left in flight"),
-        pytest.param("wgmma", ("gq_wgmma_commit();", ""), id="no commit"),
-        pytest.param("wgmma", (WAIT_AND_RELEASE, f"gq_sync_warp(); {RELEASE} gq_wgmma_wait(0);"), id="early release"),
-        pytest.param("wgmma", ("gq_wgmma_commit();", "gq_wgmma_commit(); weights[0] = 0;"), id="register reused"),
+        pytest.param("mma", ("gq_cp_async_mbarrier_arrive", "gq_mbarrier_arrive"), id="no wait for cp.async"),
+        pytest.param("wgmma", ("gq_wgmma_wait_group(0);", "gq_wgmma_wait_group(1);"), id="a wgmma left in flight"),
+        pytest.param("wgmma", ("gq_wgmma_commit_group();", ""), id="no commit"),
+        pytest.param(
+            "wgmma", (WAIT_AND_RELEASE, f"gq_bar_warp_sync(); {RELEASE} gq_wgmma_wait_group(0);"), id="early release"
+        ),
+        pytest.param(
+            "wgmma", ("gq_wgmma_commit_group();", "gq_wgmma_commit_group(); weights[0] = 0;"), id="register reused"
+        ),
         pytest.param("wgmma", ("+ 2 * k, step", "+ k, step"), id="wrong step of the descriptor"),
     ],
 )

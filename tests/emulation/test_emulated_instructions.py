@@ -12,8 +12,8 @@ def words(expressions, *inputs, **options):
     """Each expression of the uints a, b and c, which hold the bits of one element of each input. A lane per element."""
     count = len(inputs[0])
     padded = [torch.cat([bits.view(torch.int32), torch.zeros(-count % 32, dtype=torch.int32)]) for bits in inputs]
-    stores = "".join(f"gq_store32(out, {i} * count + i, {text});" for i, text in enumerate(expressions))
-    reads = ", ".join(f"{name} = gq_load32(in, {i} * count + i)" for i, name in enumerate("abc"[: len(inputs)]))
+    stores = "".join(f"gq_st_global_b32(out, {i} * count + i, {text});" for i, text in enumerate(expressions))
+    reads = ", ".join(f"{name} = gq_ld_global_b32(in, {i} * count + i)" for i, name in enumerate("abc"[: len(inputs)]))
     body = f"for (int i = lane; i < count; i += 32) {{ uint {reads}; {stores} }}"
     out = torch.zeros(len(expressions), len(padded[0]), dtype=torch.int32)
     kernel("const uint* in, uint* out, int count", body, **options)(torch.stack(padded), out, out.shape[1], 1)
@@ -83,12 +83,12 @@ def test_packed_fma_rounds_once(name, dtype):
 
 def test_bit_operations():
     expected = {
-        "gq_and_or(a, 0x0f0f0f0f, 0x40004000)": 0x4302_4100,
-        "gq_permute(a, b, 0x7140)": 0x7791_4400,
-        "gq_permute(a, b, 0xffff9a31)": 0xFF00_B391,
+        "gq_lop3_and_or(a, 0x0f0f0f0f, 0x40004000)": 0x4302_4100,
+        "gq_prmt(a, b, 0x7140)": 0x7791_4400,
+        "gq_prmt(a, b, 0xffff9a31)": 0xFF00_B391,
         "gq_splat(a, 0)": 0x9100_9100,
         "gq_splat(a, 1)": 0xB322_B322,
-        "gq_funnel(a, b, 8)": 0x44B3_2291,
+        "gq_shf_r(a, b, 8)": 0x44B3_2291,
     }
     actual = words(list(expected), as_words(0xB322_9100), as_words(0x7766_5544))
     assert actual.flatten().tolist() == as_words(*expected.values()).tolist()
@@ -105,11 +105,11 @@ def test_extremes_keep_nan_and_order_zeros():
 def test_lanes_exchange_values():
     x = torch.randint(1 << 20, (32,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     expected = {
-        "gq_from_lane(a, 31 - lane)": x.flip(0),
-        "gq_running_total(a)": x.cumsum(0),
-        "gq_count_lanes(a & 1)": (x % 2).sum().expand(32),
+        "gq_shfl_sync(a, 31 - lane)": x.flip(0),
+        "gq_warp_prefix_sum(a)": x.cumsum(0),
+        "gq_vote_popc(a & 1)": (x % 2).sum().expand(32),
         "uint(gq_team_max(float(a), 8))": x.view(4, 8).amax(1).repeat_interleave(8),
-        "gq_transpose(a)": x.view(torch.int16).view(8, 8).T.flatten().view(torch.int32),
+        "gq_movmatrix_trans(a)": x.view(torch.int16).view(8, 8).T.flatten().view(torch.int32),
     }
     assert words(list(expected), x).tolist() == [row.tolist() for row in expected.values()]
 

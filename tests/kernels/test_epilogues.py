@@ -49,7 +49,7 @@ def test_epilogue(place, name):
 
 
 @pytest.mark.parametrize(("place", "name"), cases(["two weights", "low rank", "no sum", "vector"], "all"))
-@pytest.mark.filterwarnings("ignore:.*general kernel")
+@pytest.mark.filterwarnings("ignore:.*SIMT kernel")
 def test_other_shapes_of_kernel(place, name):
     text, prepare = {
         "two weights": (

@@ -7,7 +7,7 @@ from support.checking import GPU, check_random
 from support.random_specs import draw, seeds
 
 
-@pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow general kernel)")
+@pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow SIMT kernel)")
 @pytest.mark.parametrize("place", ["cpu", "sm90", GPU])
 @pytest.mark.parametrize("seed", seeds(8))
 def test_random_kernel(place, seed, record_property):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.checking import GPU, cases, check, kernel_on, linear, moved
+from support.checking import GPU, cases, check, kernel_on, linear, moved, source_of
 
 from garrison_dsl.runtime.launch import add_value
 from garrison_dsl.tensors import random_inputs
@@ -126,7 +126,7 @@ def test_a_table_of_pairs_changes_no_bit(place, direction):
         check(kernel, inputs, tiling=lambda _, t=tiling: t, prepared=prepared)
         for tiling in (picked, replace(picked, pair_table=False))
     )
-    assert "look_up_pair" in with_table.plan.programs[-1].text and "look_up_pair" not in without.plan.programs[-1].text
+    assert "look_up_pair" in source_of(with_table.plan) and "look_up_pair" not in source_of(without.plan)
     assert torch.equal(with_table.output, without.output) and with_table.comparison.relative_error < 0.004
 
 

@@ -10,11 +10,11 @@ import torch
 from support.checking import USES, check, check_random, kernel_on, linear
 
 import garrison_dsl as gq
+from garrison_dsl.backends import METAL
 from garrison_dsl.emulation import metal
 from garrison_dsl.emulation.metal.translation import check_address_spaces
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.runtime import machine
-from garrison_dsl.toolchain import build
 
 CLANG = shutil.which("clang++")
 needs_clang = pytest.mark.skipif(CLANG is None, reason="needs clang++")
@@ -27,7 +27,7 @@ MEAN = """format centred[n, k] { q: int5[n, k]; c: float16[n]; decode q + c
 @pytest.fixture
 def damage(monkeypatch):
     """Replaces one match of a pattern in all source that is loaded from then on."""
-    intact = build.source_of
+    intact = METAL.source
 
     def apply(pattern, replacement, number=0):
         def damaged(program, target):
@@ -36,7 +36,7 @@ def damage(monkeypatch):
             before, after = source.text[: match.start()], source.text[match.end() :]
             return replace(source, text=before + match.expand(replacement) + after)
 
-        monkeypatch.setattr(build, "source_of", damaged)
+        monkeypatch.setattr(METAL, "source", damaged)
         machine._load.cache_clear()
 
     yield apply
@@ -48,7 +48,7 @@ def run(sizes):
 
 
 def source(sizes):
-    return build.source_of(run(sizes).plan.programs[0], TARGETS["metal"]).text
+    return METAL.source(run(sizes).plan.programs[0], TARGETS["metal"]).text
 
 
 @pytest.mark.parametrize("sizes", [GEMM, GEMV])
@@ -77,9 +77,9 @@ def test_a_wrong_shift_is_noticed(sizes, damage):
 @pytest.mark.parametrize(
     ("sizes", "pattern", "replacement", "message"),
     [
-        (GEMV, r"gq_load16\(arg_x, ", r"\g<0>8 + ", "at byte 1536 of 'arg_x' is outside its 1536 bytes"),
-        (GEMV, r"gq_store16\(\(&\(arg_y\[0\]\)\), ", r"\g<0>-1 + ", "at byte -2 of 'arg_y'"),
-        (GEMV, r"thread float row_run\[8\]", "thread float row_run[7]", "index 7 is outside an array of type 'float"),
+        (GEMV, r"gq_ld_global_b16\(arg_x, ", r"\g<0>8 + ", "at byte 1536 of 'arg_x' is outside its 1536 bytes"),
+        (GEMV, r"gq_st_global_b16\(\(&\(arg_y\[0\]\)\), ", r"\g<0>-1 + ", "at byte -2 of 'arg_y'"),
+        (GEMV, r"thread float a_run\[8\]", "thread float a_run[7]", "index 7 is outside an array of type 'float"),
         (GEMV, r"gq_simd_sum\((lane_sums\[\w+\])\)", r"threadIdx.x % 2 ? simd_sum(\1) : 0", "deadlock"),
         (GEMM, r"float tiles\[\d+\]", "float tiles[3400]", "of 'tiles' is outside its 13600 bytes"),
         (GEMM, r"float tiles\[\d+\]", "float tiles[8193]", "overflows threadgroup memory"),
@@ -107,14 +107,14 @@ def test_fast_math_would_lose_a_nan(damage):
 )
 def test_what_metal_lacks_does_not_compile(line):
     with pytest.raises(gq.Error, match="failed"):
-        metal.compile_shader(source(GEMV).replace("thread float row_run", f"{line} thread float row_run"))
+        metal.compile_shader(source(GEMV).replace("thread float a_run", f"{line} thread float a_run"))
 
 
 def test_the_source_is_self_contained_and_names_every_address_space():
     plan = check_random("metal", linear("bnb4", y="centred", uses=USES + MEAN), GEMM, prepare=()).plan
     assert len(plan.programs) == 3
     for program in plan.programs:
-        text = re.sub(r"//.*", "", build.source_of(program, TARGETS["metal"]).text)
+        text = re.sub(r"//.*", "", METAL.source(program, TARGETS["metal"]).text)
         assert text.isascii() and re.findall(r"#include.*", text) == ["#include <metal_stdlib>"]
         assert set(re.findall(r"(\w+) \w+\* ", text)) == {"device"}
         assert all(line.startswith("GQ_TABLE") for line in re.findall(r"^\S.*\[\] = .*", text, re.MULTILINE))
@@ -127,7 +127,7 @@ def test_the_source_is_self_contained_and_names_every_address_space():
     ("old", "new"),
     [
         ("static_cast<const device Word*>", "static_cast<const Word*>"),
-        ("gq_load##bits(const device void*", "gq_load##bits(const thread void*"),
+        ("gq_ld_global_b##bits(const device void*", "gq_ld_global_b##bits(const thread void*"),
         ("threadgroup float tiles", "thread float tiles"),
     ],
 )

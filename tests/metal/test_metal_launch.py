@@ -9,7 +9,6 @@ from garrison_dsl.emulation.metal import compile_shader
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.runtime import first_use, machine
 from garrison_dsl.tensors import random_inputs
-from garrison_dsl.toolchain import build
 
 # Neither the tensors nor the scalars are used in the order of their names, and `up` and `down` have one shape.
 SPEC = f"""{USES}
@@ -141,8 +140,6 @@ def test_the_limits_of_a_launch_are_errors():
     launch = machine.Machine(torch.device("cpu"), target).load(program)
     with pytest.raises(gq.Error, match="limited to 4294967295 threads"):
         launch(*[None] * len(program.parameters), 2**25)
-    with pytest.raises(gq.Error, match="no library of its own"):
-        build.library(program, target)
     names = [f"x{number}" for number in range(30)]
     arguments, total = ", ".join(f"{name}: float32[1]" for name in names), " + ".join(f"{name}[i]" for name in names)
     with pytest.raises(gq.Error, match="can take 30 tensors, and encode_output needs 31"):

@@ -7,10 +7,10 @@ from support.checking import THOROUGH, USES, check_random, kernel_on
 from support.command import LINEAR, printed, refusal
 
 import garrison_dsl as gq
+from garrison_dsl.backends import METAL
 from garrison_dsl.hardware.targets import TARGETS
-from garrison_dsl.templates.metal import is_gemv, simdgroup
+from garrison_dsl.plan.float32 import is_gemv, simdgroup_floats
 from garrison_dsl.tensors import random_inputs
-from garrison_dsl.toolchain import build
 
 FORWARD = "(x: bfloat16[M, K], w: mxfp4[N, K]) -> y: float32[M, N] {\n y[m, n] = sum[k](x[m, k] * w[n, k])"
 GRADIENT = "(x: bfloat16[M, N], w: mxfp4[N, K]) -> y: float32[M, K] {\n y[m, k] = sum[n](x[m, n] * w[n, k])"
@@ -41,8 +41,8 @@ def test_pins_are_met(pins, kernel):
     plan = check_random("metal", pinned(pins, kernel), SIZES, prepare=()).plan
     assert {name: getattr(plan.tiling, name) for name in pins} == pins
     if not is_gemv(plan.tiling):
-        declared = f"threadgroup float tiles[{simdgroup.shared_bytes(plan.tiling) // 4}];"
-        assert declared in build.source_of(plan.programs[0], TARGETS["metal"]).text
+        declared = f"threadgroup float tiles[{simdgroup_floats(plan.tiling)}];"
+        assert declared in METAL.source(plan.programs[0], TARGETS["metal"]).text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support.random_specs import draw, seeds
 
 from garrison_dsl.language import library
 from garrison_dsl.passes.schedule import metal as metal_schedule
-from garrison_dsl.templates.metal import is_gemv
+from garrison_dsl.plan.float32 import is_gemv
 from garrison_dsl.tensors import random_inputs
 
 SUM = "sum[k](x[m, k] * w[n, k])"

@@ -55,7 +55,7 @@ def test_warmup_foresees_the_packers_that_prepare_runs(device, monkeypatch):
 def test_warmup_builds_each_missing_program_once_in_one_batch(monkeypatch):
     model, batches = torch.nn.ModuleList(torch.nn.Linear(128, size) for size in (64, 64, 128)), []
     gq.nn.quantize_(model, NF4)
-    monkeypatch.setattr(warming, "build", SimpleNamespace(is_built=lambda program, target: False))
+    monkeypatch.setattr(warming, "backend_of", lambda _: SimpleNamespace(is_built=lambda program, target: False))
     monkeypatch.setattr(warming, "build_all", lambda programs, target: batches.append(programs))
     monkeypatch.setattr(warming, "warmup_kernels", list)
     gq.nn.warmup(model, [1, 1], backward=True)

@@ -9,10 +9,10 @@ import pytest
 from support.checking import THOROUGH, linear
 
 import garrison_dsl as gq
+from garrison_dsl.backends import CPU, base, parallel
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.passes.pipeline import lower
 from garrison_dsl.plan.results import Request
-from garrison_dsl.toolchain import build, parallel
 from garrison_dsl.toolchain.cache import cached
 
 CALL = """
@@ -30,7 +30,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def library(text, **sizes):
     request = Request(gq.loads(text).kernel()._ir, TARGETS["cpu"], sizes, {"M": 1})
-    return build.library(lower(request).programs[0], TARGETS["cpu"])
+    return CPU.library(lower(request).programs[0], TARGETS["cpu"])
 
 
 def test_processes_race_then_load_without_tilelang_then_mend_damage(tmp_path, pytestconfig):
@@ -81,7 +81,7 @@ import sys, garrison_dsl as gq
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.plan.results import Request
 from garrison_dsl.passes.pipeline import lower
-from garrison_dsl.toolchain import parallel
+from garrison_dsl.backends import parallel
 parallel.worker_count = lambda: 2
 kernel = gq.loads({linear("mxfp4")!r})._module.kernels["linear"]
 plans = [lower(Request(kernel, TARGETS["cpu"], dict(N=8, K=k), dict(M=1))) for k in (64, 128)]
@@ -99,8 +99,8 @@ def test_workers_rebuild_stale_libraries_and_import_nothing_from_the_users_folde
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", ".")])
     monkeypatch.setattr(parallel, "worker_count", lambda: 2)
-    monkeypatch.setattr(parallel, "_build", lambda program, target: None)  # so that only workers build
+    monkeypatch.setattr(CPU, "build", lambda program, target: None)  # so that only workers build
     parallel.build_all(programs, cpu)
-    assert all(build.is_built(program, cpu) for program in programs)
-    monkeypatch.setattr(build, "headers_digest", lambda: "newer")
-    assert not build.is_built(programs[0], cpu)
+    assert all(CPU.is_built(program, cpu) for program in programs)
+    monkeypatch.setattr(base, "headers_digest", lambda: "newer")
+    assert not CPU.is_built(programs[0], cpu)

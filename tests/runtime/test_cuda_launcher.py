@@ -9,10 +9,11 @@ import torch
 from support.checking import linear
 
 import garrison_dsl as gq
+from garrison_dsl.backends import CUDA, library
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.passes.pipeline import lower
 from garrison_dsl.plan.results import Request
-from garrison_dsl.toolchain import build, tools
+from garrison_dsl.toolchain import tools
 
 DRIVER = r"""
 #include <cstdint>
@@ -92,8 +93,8 @@ def test_a_launch(call, current_device):
     target = TARGETS["sm90"]
     request = Request(gq.loads(linear("mxfp4")).kernel()._ir, target, {"N": 64, "K": 256}, {"M": 5}, frozenset("w"))
     (program,) = lower(request).programs
-    source, kinds = build.source_of(program, target), "".join(each.dtype[0] for each in program.parameters)
-    done = call(build.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("size_M")))
+    source, kinds = CUDA.source(program, target), "".join(each.dtype[0] for each in program.parameters)
+    done = call(CUDA.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("own_rows")))
     tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {source.shared_bytes}"
     assert done.stdout.splitlines() == [
         "image ELF",
@@ -106,6 +107,14 @@ def test_a_launch(call, current_device):
 
 @contexts
 def test_an_exports_own_copies(call, current_device, tmp_path):
-    command = [tools.host_compiler(), *build.HOST_FLAGS, *build.includes(), "-xc++", "-", "-o", f"{tmp_path}/clear.so"]
+    command = [
+        tools.host_compiler(),
+        *library.HOST_FLAGS,
+        *library.includes(),
+        "-xc++",
+        "-",
+        "-o",
+        f"{tmp_path}/clear.so",
+    ]
     tools.run_tool(command, CLEAR)
     assert call(tmp_path / "clear.so", "t").stdout.splitlines() == 3 * in_context(current_device, "clear 32")

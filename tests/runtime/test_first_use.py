@@ -8,8 +8,9 @@ import torch
 from support.checking import kernel_on, linear
 
 import garrison_dsl as gq
-from garrison_dsl.runtime import first_use, plans
-from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.backends import CUDA
+from garrison_dsl.runtime import first_use
+from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.runtime.trial import Trial
 from garrison_dsl.tensors import random_inputs
 from garrison_dsl.toolchain.cache import cache_directory
@@ -26,15 +27,15 @@ def device_and_plan():
 
 
 def test_a_wrong_kernel_is_refused_each_time_and_a_right_one_is_checked_once(device_and_plan, monkeypatch):
-    emitted = plans.emitted
+    intact = CUDA.source
 
-    def shifted_wrongly(*arguments):
-        plan = emitted(*arguments)
-        (gemm,) = plan.programs
-        return replace(plan, programs=(replace(gemm, text=gemm.text.replace("codes[0], 4)", "codes[0], 5)")),))
+    def shifted_wrongly(program, target):
+        source = intact(program, target)
+        return replace(source, text=source.text.replace("codes[0], 4)", "codes[0], 5)"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(plans, "emitted", shifted_wrongly)
+        patch.setattr(CUDA, "source", shifted_wrongly)
+        patch.setattr(Machine, "load", lambda machine, program: CUDA.emulate(program, machine.target))
         for _ in range(2):
             with pytest.warns(UserWarning), pytest.raises(gq.Error, match="gives wrong values on this sm80 device"):
                 first_use.check_once(*device_and_plan)

@@ -7,11 +7,11 @@ import pytest
 import torch
 from support.checking import GPU, kernel_on, linear, moved
 
-from garrison_dsl.ir.expr import Int
-from garrison_dsl.ir.program import DeviceSource, Parameter, Program
+from garrison_dsl.backends import launcher, library
+from garrison_dsl.plan.launch import DeviceSource, Parameter, Program
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import random_inputs
-from garrison_dsl.toolchain import build, launcher, nvcc, tools
+from garrison_dsl.toolchain import nvcc, tools
 
 pytestmark = GPU.marks
 SMS = 16
@@ -61,10 +61,10 @@ def in_green_context(request):
 def test_blocks_run_only_on_the_contexts_sms(in_green_context, tmp_path):
     import tvm_ffi
 
-    program = Program("which_sm", "", (Parameter("out", "out", "tensor"),), Int(1), 1024)
+    program = Program("which_sm", None, (Parameter("out", "out", "tensor"),), 1024)
     cubin = nvcc.run_nvcc(WHICH_SM, ["-cubin", f"-arch={machine_for(torch.device('cuda', 0)).target.arch}"])
     text = launcher.cuda_launcher(program, DeviceSource(WHICH_SM, "which_sm", ("out",), 0), cubin)
-    command = [tools.host_compiler(), *build.HOST_FLAGS, *build.includes(), "-xc++", "-", "-o", f"{tmp_path}/sm.so"]
+    command = [tools.host_compiler(), *library.HOST_FLAGS, *library.includes(), "-xc++", "-", "-o", f"{tmp_path}/sm.so"]
     tools.run_tool([*command, "-ldl"], text)
     launch = tvm_ffi.load_module(f"{tmp_path}/sm.so")[launcher.ENTRY]
     confined, free = (torch.full((2048,), -1, dtype=torch.int32, device="cuda") for _ in range(2))

@@ -24,6 +24,7 @@ from support.checking import GPU, USES, cases, check, device_of, kernel_on, line
 from support.values import assert_same, normal, raw_bytes
 
 import garrison_dsl as gq
+from garrison_dsl.backends import backend_of
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.language import library
 from garrison_dsl.passes.pipeline import lower
@@ -31,7 +32,6 @@ from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime.formats import quantize_on
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import random_inputs
-from garrison_dsl.toolchain import build
 
 PLACES = ["cpu", "sm90", GPU]
 INT4 = "per_block(int4, cols = {}, scale = float16)"
@@ -91,9 +91,12 @@ def test_every_argument_may_be_a_view(place, disguise):
 def test_the_offsets_of_a_large_output_have_64_bits(target, prepared):
     kernel = gq.loads(linear("mxfp4")).kernel()._ir
     request = Request(kernel, TARGETS[target], {"N": 32768, "K": 128}, {"M": 65537}, frozenset(prepared))
-    source = build.source_of(lower(request).programs[-1], TARGETS[target]).text
-    stores = [line for line in source.splitlines() if re.search(r"gq_store\d+\(.*arg_y", line)]
-    assert stores and all(re.search(r"int64_t|\blong\b", line) for line in stores)
+    source = backend_of(TARGETS[target]).source(lower(request).programs[-1], TARGETS[target]).text
+    indices = re.findall(r"gq_st_global_b\d+\(\(&\(arg_y\[0\]\)\), (\w+|.*)", source)
+    assert indices and all(
+        re.search(rf"(int64_t|\blong\b) {re.escape(each)} =", source) or re.search(r"int64_t|\blong\b", each)
+        for each in indices
+    )
 
 
 @pytest.mark.parametrize("place", ["cpu", "sm90", "metal", GPU])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import garrison_dsl as gq
+from garrison_dsl.backends import backend_of
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.reference import compare
 from garrison_dsl.runtime.kernel import Kernel
@@ -77,6 +78,11 @@ def check_random(place, text, sizes, prepare=("w",), seed=0, tiling=None):
     outcome = check(kernel, moved(random_inputs(kernel._ir, sizes, seed), place), prepare, tiling)
     check(kernel, moved(random_inputs(kernel._ir, sizes, seed, exact=True), place), prepare, tiling)
     return outcome
+
+
+def source_of(plan):
+    """The generated source of the plan's last launch."""
+    return backend_of(plan.request.target).source(plan.programs[-1], plan.request.target).text
 
 
 USES = "use std.mx; use std.scaled; use std.affine; use std.bnb; use std.gguf\n"

@@ -8,8 +8,8 @@ from targets.paths import OPCODES, PAIRS, SIZES, chosen, with_pins
 from targets.plans import plan_for
 from targets.sass import early_uses_of_sums, main_loop, needs_assembler, opcodes, spills
 
+from garrison_dsl.backends import CUDA
 from garrison_dsl.runtime import plans
-from garrison_dsl.toolchain.build import assemble, disassemble
 from garrison_dsl.toolchain.tools import cuda_tool, host_compiler, run_tool
 
 QUICK = {
@@ -26,7 +26,7 @@ LARGE = {"M": 4096, "N": 4096, "K": 4096}
 def assert_assembles(target, pair, sizes):
     x, w = PAIRS[pair]
     plan = plan_for(target, linear(w, x), sizes)
-    sass = disassemble(plan.programs[-1], plan.request.target)
+    sass = CUDA.show(plan.programs[-1], plan.request.target, "sass")
     assert {opcode for opcode in opcodes(sass) if "MMA" in opcode} == {OPCODES[target][pair]}
     assert not spills(main_loop(sass) if sizes == LARGE else sass), plan.tiling
 
@@ -60,7 +60,7 @@ def test_wgmma_stays_asynchronous_and_its_sums_wait(target, tiling, tmp_path):
     pair, block_m, block_n = tiling
     x, w = PAIRS[pair]
     plan = plan_for(target, with_pins(linear(w, x), block_m=block_m, block_n=block_n), LARGE, family="wgmma")
-    ptx, cubin = assemble(plan.programs[-1], plan.request.target, "ptx"), tmp_path / "kernel.cubin"
+    ptx, cubin = CUDA.assemble(plan.programs[-1], plan.request.target, "ptx"), tmp_path / "kernel.cubin"
     options = ["-cubin", "-arch=sm_90a", "-Xptxas", "-v", "-ccbin", host_compiler()]
     done = subprocess.run([cuda_tool("nvcc"), *options, ptx, "-o", cubin], capture_output=True, text=True, check=True)
     report = done.stdout + done.stderr
@@ -80,7 +80,7 @@ def test_the_most_crowded_tilings_assemble():
     for block_m in (128, 256):
         tall = [tiling for tiling in plan.candidates if (tiling.family, tiling.block_m) == ("wgmma", block_m)]
         crowded = max(tall, key=lambda tiling: tiling.threads * tiling.ctas_per_sm)
-        assert assemble(plans.emitted(plan.request, crowded).programs[-1], plan.request.target).stat().st_size
+        assert CUDA.assemble(plans.emitted(plan.request, crowded).programs[-1], plan.request.target).stat().st_size
 
 
 def test_a_spill_in_the_main_loop_is_found():

@@ -8,7 +8,7 @@ from targets.paths import UNTRIED, with_pins
 from targets.plans import plan_for
 
 from garrison_dsl import Error
-from garrison_dsl.templates.tuned.shared import SharedMemory
+from garrison_dsl.passes.schedule.resources import shared_memory
 
 SIZES = {"M": 512, "N": 4096, "K": 4096}
 # The most that one block may ask for, from the CUDA programming guide.
@@ -30,7 +30,7 @@ def test_a_dropped_tiling_has_its_reason(target, budget):
 @pytest.mark.parametrize("target", UNTRIED)
 def test_every_candidate_fits_a_block(target):
     plan = plan_for(target, linear("mxfp4", "mxfp8"), SIZES)
-    largest = max(SharedMemory.of(plan, plan.tensor_cores, tiling, False).total for tiling in plan.candidates)
+    largest = max(shared_memory(plan, tiling).bytes for tiling in plan.candidates)
     assert BLOCK_KIB[target] * 512 < largest <= BLOCK_KIB[target] * 1024
 
 

@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-from support.checking import USES, check_random, linear
+from support.checking import USES, check_random, linear, source_of
 
 SIZES = {"M": 5, "N": 24, "K": 576}
 
 
 def looks_up(outcome):
-    return "gq_look_up_lanes(" in outcome.plan.programs[-1].text
+    return "gq_look_up_lanes(" in source_of(outcome.plan)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_header_suits_clang(tmp_path):
       for (int i = 0; i < 16; ++i) table[i] = 10 * i, columns[i % 4 * 9] = 1;
       uint8_t codes[] = {0x21, 0xf3, 0x65, 0x87};
       gq_look_up_lanes(row, table, codes, 0, 4, 4, 0, 12, 8, 20, 16, 28, 24);
-      gq_multiply_rows1(totals, 4, row, columns, 8, 8);
+      gq_dot_1x4(totals, 4, row, columns, 8, 8);
       printf("%g %g %g %g", totals[0], totals[1], totals[2], totals[3]);
     }"""
     run_tool(["clang++", "-std=c++17", "-w", f"-I{INCLUDE_DIR}", "-xc++", "-", "-o", str(tmp_path / "main")], source)

@@ -21,7 +21,7 @@ def test_library_format(target, w, x):
     assert check_random(target, text, {"M": 19, "N": 136, "K": 512}).plan.path == "tensor-core"
 
 
-@pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow general kernel)")
+@pytest.mark.filterwarnings("ignore:.*takes (a longer decode|the slow SIMT kernel)")
 @pytest.mark.parametrize(("target", "seed"), chosen(itertools.product(UNTRIED, range(25)), sm100=[0]))
 def test_random_spec(target, seed):
     case, chance = draw(seed), random.Random(seed)

@@ -8,9 +8,9 @@ from support.checking import check_random, linear
 from targets.paths import PAIRS, SIZES
 
 from garrison_dsl import Error
+from garrison_dsl.backends import CUDA
 from garrison_dsl.emulation import cuda
 from garrison_dsl.runtime.machine import Machine
-from garrison_dsl.toolchain.build import source_of
 
 WRONG_VALUES = "block_m="  # `check` names the tiling
 
@@ -21,18 +21,33 @@ def call_of(name):
 
 # name: target, pair, a pattern and its replacement, the complaint
 MUTATIONS = {
-    "no wait for a stage": ("sm80", "fp16", call_of("barrier_wait"), f"{WRONG_VALUES}|arrivals"),
+    "no wait for a stage": ("sm80", "fp16", call_of("mbarrier_wait"), f"{WRONG_VALUES}|arrivals"),
     "no barrier after set-up": ("sm120", "mxfp4", call_of("sync_block"), "not initialized"),
-    "no barrier after decoding": ("sm100", "bf16", call_of("sync_group"), "shared memory changed while"),
-    "no wait for the sums": ("sm100", "bf16", (r"gq_barrier_wait\(.*sums_phase\);", ";"), "unfinished instruction"),
-    "no wait for loads": ("sm100", "bf16", call_of("finish_reading_sums"), "with no wait and fence"),
-    "no fence before a barrier": ("sm100", "bf16", call_of("fence_before_sync"), "fence::before_thread_sync"),
-    "no fence after a barrier": ("sm100", "bf16", call_of("fence_after_sync"), "fence::after_thread_sync"),
-    "leaked columns": ("sm100", "bf16", call_of("free_columns"), "without freeing"),
-    "FP4 not shifted": ("sm120", "fp4 x fp8", (r"(gq_deposit\(0, .*?), 2\)", r"\1, 0)"), "stray bits"),
-    "the wrong nibble": ("sm120", "fp4 x fp8", (r"(gq_bit_field\(\w+), 4, 4\)", r"\1, 0, 4)"), WRONG_VALUES),
+    "no barrier after decoding": ("sm100", "bf16", (r"gq_bar_sync\(3, 128\);", ";"), "shared memory changed while"),
+    "no wait for the sums": ("sm100", "bf16", (r"gq_mbarrier_wait\(.*acc_phase\);", ";"), "unfinished instruction"),
+    "no wait for loads": ("sm100", "bf16", call_of("tcgen05_wait_ld"), "with no wait and fence"),
+    "no fence before a barrier": (
+        "sm100",
+        "bf16",
+        call_of("tcgen05_fence_before_thread_sync"),
+        "fence::before_thread_sync",
+    ),
+    "no fence after a barrier": (
+        "sm100",
+        "bf16",
+        call_of("tcgen05_fence_after_thread_sync"),
+        "fence::after_thread_sync",
+    ),
+    "leaked columns": ("sm100", "bf16", call_of("tcgen05_dealloc"), "without freeing"),
+    "FP4 not shifted": (
+        "sm120",
+        "fp4 x fp8",
+        (r"(gq_ldmatrix_x4_b4x16_p64\(.*\);)", r"\1 a_frag[0] >>= 2;"),
+        "stray bits",
+    ),
+    "the wrong chunk of FP4": ("sm120", "fp4 x fp8", (r"\) \* \(int64_t\)8\)", ") * (int64_t)0)"), WRONG_VALUES),
     "the wrong bytes of a word": ("sm120", "mxfp4", (r"\{%10\}, \{0, 0\}", "{%10}, {2, 0}"), WRONG_VALUES),
-    "the wrong byte of scales": ("sm100", "mxfp8 x mxfp4", (r" \| byte << 29", ""), WRONG_VALUES),
+    "the wrong byte of scales": ("sm100", "mxfp8 x mxfp4", (r" \| scale_id << 29", ""), WRONG_VALUES),
 }
 
 
@@ -41,8 +56,8 @@ def test_broken_source_is_caught(name, monkeypatch):
     target, pair, (pattern, replacement), complaint = MUTATIONS[name]
 
     def load_broken(machine, program):
-        source = source_of(program, machine.target)
-        if "gq_mma" in source.text:
+        source = CUDA.source(program, machine.target)
+        if program.name == "gemm":
             text, count = re.subn(pattern, replacement, source.text)
             if not count:
                 pytest.fail(f"the source no longer holds {pattern}")

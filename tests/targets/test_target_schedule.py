@@ -9,15 +9,13 @@ from targets.paths import with_pins
 from targets.plans import plan_for
 
 from garrison_dsl.bench.workloads import WORKLOADS
-from garrison_dsl.ir.expr import constant
-from garrison_dsl.passes.schedule import problem_of
+from garrison_dsl.passes.schedule.problem import problem_of
+from garrison_dsl.runtime import plans
 
 
 def launch_values(plan, rows, split_k, blocks):
-    known = {"M": rows, "$split_k": split_k, "$blocks": blocks}
-    for key, value in plan.programs[-1].derived:
-        known[key] = constant(value, known)
-    return known
+    launched = plans.emitted(plan.request, replace(plan.tiling, split_k=split_k, ctas=blocks))
+    return launched.launches.run[-1].sizes({"M": rows})
 
 
 @pytest.fixture(scope="module")

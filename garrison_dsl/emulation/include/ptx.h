@@ -89,6 +89,7 @@ b32 shuffle(Shuffle mode, b32 mask, b32 value, int operand, int width);
 b32 ballot(b32 mask, bool holds);
 void movmatrix(b32& d, b32 a);
 void ldmatrix(int count, bool transposed, Vector d, b32 address);
+void ldmatrix_b4x16_p64(int count, Vector d, b32 address);
 void bar_sync(b32 barrier);
 void bar_sync(b32 barrier, b32 threads);
 

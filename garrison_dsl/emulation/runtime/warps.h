@@ -137,6 +137,22 @@ void ldmatrix(int count, bool transposed, Vector d, b32 address) {
   });
 }
 
+// A row's first 8 bytes hold 16 values of 4 bits. A lane gets four of them, each in the low bits of a byte.
+void ldmatrix_b4x16_p64(int count, Vector d, b32 address) {
+  expect_length(d, count);
+  const void* row = lane_index() < 8 * count ? shared(address, 16, 16) : nullptr;
+  struct Operands { Vector d; const void* row; } mine = {d, row};
+  meet({"ldmatrix.b4x16_p64"}, ~0u, &mine, [](void* const* all, b32 lanes) {
+    expect_whole_warp(lanes, "ldmatrix");
+    for (int lane = 0; lane < 32; ++lane)
+      for (size_t i = 0; i < of_lane<Operands>(all, lane).d.size(); ++i) {
+        b32 codes = static_cast<const b16*>(of_lane<Operands>(all, 8 * i + lane / 4).row)[lane % 4];
+        *of_lane<Operands>(all, lane).d.begin()[i] =
+            (codes & 0xf) | (codes & 0xf0) << 4 | (codes & 0xf00) << 8 | (codes & 0xf000) << 12;
+      }
+  });
+}
+
 static bool try_release(NamedBarrier& barrier) {
   if (barrier.arrived < (barrier.threads ? int(barrier.threads / 32) : live_warps)) return false;
   barrier.arrived = 0;

@@ -26,11 +26,14 @@ GQ_FN int gq_to_bfloat16(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-GQ_FN void gq_or8(void* tensor, int64_t index, int bits) {
+GQ_FN uint gq_cvt_f16x2(float low, float high) { return uint(gq_to_float16(low)) | uint(gq_to_float16(high)) << 16; }
+GQ_FN uint gq_cvt_bf16x2(float low, float high) { return uint(gq_to_bfloat16(low)) | uint(gq_to_bfloat16(high)) << 16; }
+
+GQ_FN void gq_red_or_b8(void* tensor, int64_t index, int bits) {
   __atomic_fetch_or(static_cast<uint8_t*>(tensor) + index, uint8_t(bits), __ATOMIC_RELAXED);
 }
 
-GQ_FN void gq_raise(void* ranks, int64_t slot, uint rank) {
+GQ_FN void gq_red_max_u32(void* ranks, int64_t slot, uint rank) {
   uint* place = static_cast<uint*>(ranks) + slot;
   uint seen = __atomic_load_n(place, __ATOMIC_RELAXED);
   while (seen < rank && !__atomic_compare_exchange_n(place, &seen, rank, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
@@ -107,5 +110,5 @@ static __attribute__((noinline)) void gq_multiply_band(float* totals, int width,
   }
 }
 
-template <class... Args> GQ_FN void gq_multiply_rows1(Args... args) { gq_multiply_band<1>(args...); }
-template <class... Args> GQ_FN void gq_multiply_rows3(Args... args) { gq_multiply_band<3>(args...); }
+template <class... Args> GQ_FN void gq_dot_1x4(Args... args) { gq_multiply_band<1>(args...); }
+template <class... Args> GQ_FN void gq_dot_3x4(Args... args) { gq_multiply_band<3>(args...); }

@@ -3,19 +3,11 @@
 #pragma once
 #include <stdint.h>
 
-#define GQ_FN static __device__ __forceinline__
-#define GQ_TABLE static __device__ const
+#define GQ_FN __device__ __forceinline__
+#define GQ_TABLE [[maybe_unused]] static __device__ const
 typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
-
-// Parameters keep their declared types, but are only ever read as bits.
-struct half_t { ushort bits; };
-struct bfloat16_t { ushort bits; };
-struct fp8_e4_t { uchar bits; };
-struct fp8_e5_t { uchar bits; };
-struct fp8_e8_t { uchar bits; };
-struct fp4_e2_t { uchar bits; };
 
 GQ_FN float gq_as_float(uint bits) { return __uint_as_float(bits); }
 GQ_FN uint gq_as_bits(float x) { return __float_as_uint(x); }
@@ -42,45 +34,45 @@ GQ_FN float gq_from_float16(uint code) {
   return result;
 }
 
-GQ_FN uint gq_pair_float16(float low, float high) {
+GQ_FN uint gq_cvt_f16x2(float low, float high) {
   uint pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-GQ_FN uint gq_pair_bfloat16(float low, float high) {
+GQ_FN uint gq_cvt_bf16x2(float low, float high) {
   uint pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-GQ_FN int gq_to_float16(float x) { return gq_pair_float16(x, 0.f); }
-GQ_FN int gq_to_bfloat16(float x) { return gq_pair_bfloat16(x, 0.f); }
+GQ_FN int gq_to_float16(float x) { return gq_cvt_f16x2(x, 0.f); }
+GQ_FN int gq_to_bfloat16(float x) { return gq_cvt_bf16x2(x, 0.f); }
 
 // FP8 conversions, from SM89 on.
-GQ_FN uint gq_pair_e4m3(float low, float high) {
+GQ_FN uint gq_cvt_e4m3x2(float low, float high) {
   ushort pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-GQ_FN uint gq_pair_e5m2(float low, float high) {
+GQ_FN uint gq_cvt_e5m2x2(float low, float high) {
   ushort pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-GQ_FN int gq_to_e4m3(float x) { return gq_pair_e4m3(x, 0.f); }
-GQ_FN int gq_to_e5m2(float x) { return gq_pair_e5m2(x, 0.f); }
+GQ_FN int gq_to_e4m3(float x) { return gq_cvt_e4m3x2(x, 0.f); }
+GQ_FN int gq_to_e5m2(float x) { return gq_cvt_e5m2x2(x, 0.f); }
 
 GQ_FN void gq_sync_block() { __syncthreads(); }
 
 // Touches the whole aligned word, so the tensor's allocation is padded to one.
-GQ_FN void gq_or8(void* tensor, int64_t index, int bits) {
+GQ_FN void gq_red_or_b8(void* tensor, int64_t index, int bits) {
   if (bits & 255) atomicOr(static_cast<uint*>(tensor) + (index >> 2), uint(bits & 255) << (index & 3) * 8);
 }
 
-GQ_FN void gq_raise(void* ranks, int64_t slot, uint rank) {
+GQ_FN void gq_red_max_u32(void* ranks, int64_t slot, uint rank) {
   uint* place = static_cast<uint*>(ranks) + slot;
   if (*static_cast<volatile uint*>(place) < rank) atomicMax(place, rank);
 }

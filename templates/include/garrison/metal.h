@@ -61,6 +61,9 @@ GQ_FN int gq_to_bfloat16(float x) {
   return x != x ? 0x7fff : int((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+GQ_FN uint gq_cvt_f16x2(float low, float high) { return uint(gq_to_float16(low)) | uint(gq_to_float16(high)) << 16; }
+GQ_FN uint gq_cvt_bf16x2(float low, float high) { return uint(gq_to_bfloat16(low)) | uint(gq_to_bfloat16(high)) << 16; }
+
 // Tensors are read and written as raw bits, and only through these two. An index counts in words of the access.
 template <typename Word> GQ_FN Word gq_read(const device void* tensor, int64_t index) {
   return static_cast<const device Word*>(tensor)[index];
@@ -71,20 +74,20 @@ template <typename Word> GQ_FN device Word* gq_place(device void* tensor, int64_
 }
 
 #define GQ_ACCESS(bits, Word, Value) \
-  GQ_FN Value gq_load##bits(const device void* tensor, int64_t index) { return Value(gq_read<Word>(tensor, index)); } \
-  GQ_FN void gq_store##bits(device void* tensor, int64_t index, Value x) { *gq_place<Word>(tensor, index) = Word(x); }
+  GQ_FN Value gq_ld_global_b##bits(const device void* tensor, int64_t index) { return Value(gq_read<Word>(tensor, index)); } \
+  GQ_FN void gq_st_global_b##bits(device void* tensor, int64_t index, Value x) { *gq_place<Word>(tensor, index) = Word(x); }
 GQ_ACCESS(8, uchar, int)
 GQ_ACCESS(16, ushort, int)
 GQ_ACCESS(32, uint, uint)
 GQ_ACCESS(64, ulong, int64_t)
 
 // Touches the whole aligned word, so the tensor's allocation is padded to one.
-GQ_FN void gq_or8(device void* tensor, int64_t index, int bits) {
+GQ_FN void gq_red_or_b8(device void* tensor, int64_t index, int bits) {
   uint shifted = uint(bits & 255) << uint(index & 3) * 8;
   if (shifted) atomic_fetch_or_explicit(gq_place<atomic_uint>(tensor, index >> 2), shifted, memory_order_relaxed);
 }
 
-GQ_FN void gq_raise(device void* ranks, int64_t slot, uint rank) {
+GQ_FN void gq_red_max_u32(device void* ranks, int64_t slot, uint rank) {
   device atomic_uint* place = gq_place<atomic_uint>(ranks, slot);
   if (atomic_load_explicit(place, memory_order_relaxed) < rank)
     atomic_fetch_max_explicit(place, rank, memory_order_relaxed);

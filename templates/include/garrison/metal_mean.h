@@ -27,11 +27,11 @@ GQ_FN void gq_tally(device void* totals, int64_t slot, float x) {
 
 GQ_FN float gq_mean(const device void* totals, int64_t slot) {
   int64_t first = slot * GQ_TALLY_WORDS, borrow = 0;
-  uint count = gq_load32(totals, first + GQ_COUNT), flags = gq_load32(totals, first + GQ_FLAGS);
+  uint count = gq_ld_global_b32(totals, first + GQ_COUNT), flags = gq_ld_global_b32(totals, first + GQ_FLAGS);
   if (flags || !count) return gq_as_float(flags == 1 ? 0x7f800000u : flags == 2 ? 0xff800000u : 0x7fc00000u);
   uint digits[GQ_DIGITS];
   for (int i = 0; i < GQ_DIGITS; ++i) {
-    borrow += int64_t(gq_load32(totals, first + i)) - int64_t(gq_load32(totals, first + GQ_DIGITS + i));
+    borrow += int64_t(gq_ld_global_b32(totals, first + i)) - int64_t(gq_ld_global_b32(totals, first + GQ_DIGITS + i));
     digits[i] = uint(borrow);
     borrow >>= 32;
   }

@@ -1,4 +1,4 @@
-// Shared memory, barriers, asynchronous copies and warpgroup control for the tuned kernels.
+// Shared memory, mbarriers, asynchronous copies and warpgroup control for the tensor-core kernel.
 // Shared memory is addressed by 32-bit byte addresses.
 #pragma once
 #include "recipes.h"
@@ -8,11 +8,19 @@
 #endif
 
 GQ_FN int gq_shared_address(const void* pointer) { return int(__cvta_generic_to_shared(pointer)); }
-GQ_FN int gq_from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
-GQ_FN void gq_sync_warp() { __syncwarp(); }
-GQ_FN int gq_count_lanes(int holds) { return __popc(__ballot_sync(~0u, holds)); }
+GQ_FN int gq_cvta_shared(int address) { return address; }
 
-GQ_FN int gq_running_total(int value) {
+// Where the plan's shared buffers start. The 128-byte swizzle needs the alignment.
+GQ_FN int gq_shared_base() {
+  extern __shared__ __align__(1024) uchar gq_shared_memory[];
+  return gq_shared_address(gq_shared_memory);
+}
+
+GQ_FN int gq_shfl_sync(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+GQ_FN void gq_bar_warp_sync() { __syncwarp(); }
+GQ_FN int gq_vote_popc(int holds) { return __popc(__ballot_sync(~0u, holds)); }
+
+GQ_FN int gq_warp_prefix_sum(int value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
     int lower = __shfl_up_sync(~0u, value, step);
@@ -21,7 +29,7 @@ GQ_FN int gq_running_total(int value) {
   return value;
 }
 
-GQ_FN void gq_read_shared(uint* to, int address, int bytes) {
+GQ_FN void gq_ld_shared(uint* to, int address, int bytes) {
   if (bytes == 16)
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
@@ -30,24 +38,41 @@ GQ_FN void gq_read_shared(uint* to, int address, int bytes) {
   if (bytes == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(to[0]) : "r"(address) : "memory");
 }
 
-GQ_FN int gq_shared_integer(int address) {
-  uint word;
-  gq_read_shared(&word, address, 4);
-  return word;
+GQ_FN void gq_ld_shared(float* to, int address, int bytes) {
+  uint words[4];
+  gq_ld_shared(words, address, bytes);
+#pragma unroll
+  for (int i = 0; i < bytes / 4; ++i) to[i] = gq_as_float(words[i]);
 }
 
-GQ_FN void gq_write_shared(int address, uint word) {
+GQ_FN void gq_st_shared_b32(int address, uint word) {
   asm volatile("st.shared.b32 [%0], %1;" :: "r"(address), "r"(word) : "memory");
 }
 
-GQ_FN void gq_write_shared_sums(int address, const float* from) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
-               :: "r"(address), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]) : "memory");
+GQ_FN void gq_st_shared_v4(int address, uint x, uint y, uint z, uint w) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
-GQ_FN void gq_fill_shared(int address, uint word) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" :: "r"(address), "r"(word) : "memory");
+GQ_FN void gq_st_shared_v4(int address, float x, float y, float z, float w) {
+  gq_st_shared_v4(address, gq_as_bits(x), gq_as_bits(y), gq_as_bits(z), gq_as_bits(w));
 }
+
+// What a plain read or write of a shared buffer's element becomes.
+GQ_FN uint gq_ld_shared_uint32(int address) {
+  uint word;
+  gq_ld_shared(&word, address, 4);
+  return word;
+}
+
+GQ_FN int gq_ld_shared_int32(int address) { return gq_ld_shared_uint32(address); }
+GQ_FN float gq_ld_shared_float32(int address) { return gq_as_float(gq_ld_shared_uint32(address)); }
+GQ_FN void gq_st_shared(int address, uint word) { gq_st_shared_b32(address, word); }
+GQ_FN void gq_st_shared(int address, int value) { gq_st_shared_b32(address, value); }
+GQ_FN void gq_st_shared(int address, float value) { gq_st_shared_b32(address, gq_as_bits(value)); }
+
+// A register of a fragment is written and read as one word.
+GQ_FN void gq_mov_b32(uint* to, uint word) { *to = word; }
+GQ_FN uint gq_as_b32(const uint* from) { return *from; }
 
 // The entry for one byte of the codes. A dot product picks the byte, scales it and adds the table's address at once.
 GQ_FN uint gq_look_up_pair(uint codes, int byte, int table) {
@@ -57,23 +82,32 @@ GQ_FN uint gq_look_up_pair(uint codes, int byte, int table) {
   return entry;
 }
 
-GQ_FN void gq_count_in_shared(int address) { asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(address) : "memory"); }
+GQ_FN void gq_red_shared_inc(int address) { asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(address) : "memory"); }
 
-GQ_FN void gq_load_matrices(uint* to, int address) {
+GQ_FN void gq_ldmatrix_x4(uint* to, int address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
 
-GQ_FN void gq_barrier_init(int barrier, int arrivals) {
+// Each row is 16 FP4 values and 8 bytes of padding. ldmatrix gives each value the low bits of a byte, and mma.sync wants
+// it two bits higher.
+GQ_FN void gq_ldmatrix_x4_b4x16_p64(uint* to, int address) {
+  asm volatile("ldmatrix.sync.aligned.m8n16.x4.shared.b8x16.b4x16_p64 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] <<= 2;
+}
+
+GQ_FN void gq_mbarrier_init(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
 }
 
-GQ_FN void gq_barrier_arrive(int barrier) {
+GQ_FN void gq_mbarrier_arrive(int barrier) {
   [[maybe_unused]] uint64_t state;
   asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(barrier) : "memory");
 }
 
-GQ_FN void gq_barrier_wait(int barrier, int parity) {
+GQ_FN void gq_mbarrier_wait(int barrier, int parity) {
   uint done;
   do {
 #if __CUDA_ARCH__ >= 900
@@ -87,88 +121,29 @@ GQ_FN void gq_barrier_wait(int barrier, int parity) {
 }
 
 // Sixteen bytes, or as many zeros if `present` is 0.
-GQ_FN void gq_copy16(int to, const void* tensor, int64_t byte, int present) {
+GQ_FN void gq_cp_async_16(int to, const void* tensor, int64_t byte, int present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(present ? 16 : 0) : "memory");
 }
 
-// Arrives once this thread's earlier gq_copy16 calls have landed.
-GQ_FN void gq_arrive_after_copies(int barrier) {
+GQ_FN void gq_cp_async_8(int to, const void* tensor, int64_t byte, int present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(present ? 8 : 0) : "memory");
+}
+
+// Arrives once this thread's earlier cp.async copies have landed.
+GQ_FN void gq_cp_async_mbarrier_arrive(int barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-GQ_FN void gq_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+GQ_FN void gq_cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Consumers have barriers of their own, so that producers can run ahead.
-GQ_FN void gq_sync_consumers(int threads) { asm volatile("bar.sync 1, %0;" :: "r"(threads) : "memory"); }
-GQ_FN void gq_sync_first_team(int threads) { asm volatile("bar.sync 2, %0;" :: "r"(threads) : "memory"); }
-
-// Partial sums pass between blocks through L2, in packets of 16 bytes: four sums, or two and a tag.
-// A constant offset becomes part of the instruction.
-GQ_FN const char* gq_packet(const void* partials, int start, int offset) {
-  return static_cast<const char*>(partials) + int64_t(start) * 16 + offset * 16;
+GQ_FN void gq_bar_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
 
-GQ_FN void gq_write_partial(void* partials, int start, int offset, const float* from) {
-  asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
-               :: "l"(gq_packet(partials, start, offset)), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
-               : "memory");
-}
-
-GQ_FN void gq_read_partial(float* to, const void* partials, int start, int offset) {
-  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "l"(gq_packet(partials, start, offset))
-               : "memory");
-}
-
-// In floats of 16, 32 or 64 bits, every part of the tag is a NaN, so no finite data left in the memory matches it.
-constexpr uint64_t gq_tag = 0x7ffd7fb5fff9ffa7;
-
-GQ_FN void gq_write_packet(void* partials, int start, int offset, uint64_t sums, uint64_t tag) {
-  asm volatile("{.reg .b128 p; mov.b128 p, {%1, %2}; st.relaxed.gpu.global.b128 [%0], p;}"
-               :: "l"(gq_packet(partials, start, offset)), "l"(sums), "l"(tag) : "memory");
-}
-
-GQ_FN void gq_send_tagged(void* partials, int start, int offset, const float* from) {
-  gq_write_packet(partials, start, offset, uint64_t(gq_as_bits(from[1])) << 32 | gq_as_bits(from[0]), gq_tag);
-}
-
-GQ_FN void gq_wipe_tag(void* partials, int start, int offset) { gq_write_packet(partials, start, offset, 0, 0); }
-
-// The packet is read as one value, so its sums are those that were sent with its tag.
-GQ_FN int gq_lacks_tag(float* to, const void* partials, int start, int offset) {
-  uint64_t sums, tag;
-  asm volatile("{.reg .b128 p; ld.relaxed.gpu.global.b128 p, [%2]; mov.b128 {%0, %1}, p;}"
-               : "=l"(sums), "=l"(tag) : "l"(gq_packet(partials, start, offset)) : "memory");
-  to[0] = gq_as_float(uint(sums)), to[1] = gq_as_float(uint(sums >> 32));
-  return tag != gq_tag;
-}
-
-// Says that all of this warp's packets are written.
-GQ_FN void gq_tag_warp(void* partials, int index) {
-  gq_sync_warp();
-  if (threadIdx.x % 32) return;
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-  gq_write_packet(partials, index, 0, 0, gq_tag);
-}
-
-// For `count` tags that lie `stride` apart. Each lane watches one, and all lanes leave each loop together.
-GQ_FN void gq_await_warps(void* partials, int first, int stride, int count) {
-#pragma unroll 1
-  for (int seen = 0; seen < count; seen += 32) {
-    int sender = seen + threadIdx.x % 32, index = first + (sender < count ? sender : count - 1) * stride;
-    uint64_t tag;
-    do {
-      asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
-                   : "=l"(tag) : "l"(gq_packet(partials, index, 0)) : "memory");
-    } while (gq_count_lanes(tag != gq_tag));
-    if (sender < count) gq_wipe_tag(partials, index, 0);
-  }
-  gq_sync_warp();
-}
-
-// Reads what this block wrote earlier, so it must not go through the read-only cache.
-GQ_FN int gq_load_written(const void* tensor, int index) {
+// Reads what this CTA wrote earlier, so it must not go through the read-only cache.
+GQ_FN int gq_ld_global_coherent(const void* tensor, int index) {
   int value;
   asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(static_cast<const int*>(tensor) + index) : "memory");
   return value;
@@ -177,9 +152,22 @@ GQ_FN int gq_load_written(const void* tensor, int index) {
 // Exact below 2^22, and eight times as fast as a conversion.
 GQ_FN float gq_small_integer_to_float(int x) { return gq_as_float(x + 0x4b400000) - 12582912.f; }
 
+// Stops the compiler from moving uses of these registers across a wgmma fence or wait.
+GQ_FN void gq_fence_operand(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+GQ_FN void gq_fence_operand(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+GQ_FN void gq_fence_operand(uint& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
+template <class Value> GQ_FN void gq_fence_operands(Value* values, int count) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) gq_fence_operand(values[i]);
+}
+
+// The same value, but the compiler computes nothing from it any earlier than this.
+GQ_FN int gq_fence_value(int value) { return gq_fence_operand(value), value; }
+
 #if __CUDA_ARCH__ >= 900
 // True in one lane of a converged warp. Unlike a test of the lane, it tells ptxas that only one thread goes on.
-GQ_FN int gq_elect() {
+GQ_FN int gq_elect_sync() {
   int chosen;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
   return chosen;
@@ -193,44 +181,34 @@ template <int> GQ_FN bool tl_shuffle_elect() { return threadIdx.x == 0; }
 GQ_FN void prefetch_tma_descriptor(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 }  // namespace tl
 
-// Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
-GQ_FN void gq_fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders ordinary accesses to shared memory before those of TMA and of wgmma.
+GQ_FN void gq_fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-GQ_FN void gq_arrive_expecting(int barrier, int bytes) {
+GQ_FN void gq_mbarrier_arrive_expect_tx(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 
 // For weights. They leave L2 first, so that they do not push out the rows, which are read again and again.
-GQ_FN void gq_copy_bulk(int to, const void* tensor, int64_t byte, int bytes, int barrier) {
+GQ_FN void gq_cp_async_bulk(int to, const void* tensor, int64_t byte, int bytes, int barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
-GQ_FN void gq_copy_box(int to, const CUtensorMap& map, int column, int row, int barrier) {
+GQ_FN void gq_cp_async_bulk_tensor(int to, const CUtensorMap& map, int column, int row, int barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
 // Rows of 128 swizzled bytes, in groups of eight that lie 1024 bytes apart.
-GQ_FN uint64_t gq_matrix_descriptor(int address_in_16_bytes) {
+GQ_FN uint64_t gq_wgmma_descriptor(int address_in_16_bytes) {
   return 0x4000004000000000ull | uint(address_in_16_bytes + 0x10000);
 }
 
 GQ_FN void gq_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-GQ_FN void gq_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-#define gq_wgmma_wait(pending) asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory")
-#define gq_release_registers(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count))
-#define gq_claim_registers(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count))
-
-// Stops the compiler from moving uses of these registers across a wgmma fence or wait.
-GQ_FN void gq_pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-GQ_FN void gq_pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
-GQ_FN void gq_pin(uint& value) { asm volatile("" : "+r"(value) :: "memory"); }
-
-template <class Value> GQ_FN void gq_pin_registers(Value* values, int count) {
-#pragma unroll
-  for (int i = 0; i < count; ++i) gq_pin(values[i]);
-}
+GQ_FN void gq_wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+#define gq_wgmma_wait_group(pending) asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory")
+#define gq_setmaxnreg_dec(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count))
+#define gq_setmaxnreg_inc(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count))
 #endif

@@ -2,20 +2,20 @@
 #pragma once
 #include "cuda.h"
 
-GQ_FN uint gq_shift_left(uint word, int count) { return word << count; }
-GQ_FN uint gq_shift_right(uint word, int count) { return word >> count; }
-GQ_FN uint gq_funnel(uint low, uint high, int count) { return __funnelshift_r(low, high, count); }
-GQ_FN uint gq_multiply_add(uint word, uint factor, uint addend) { return word * factor + addend; }
-GQ_FN uint gq_flip(uint word, uint mask) { return word ^ mask; }
+GQ_FN uint gq_shl(uint word, int count) { return word << count; }
+GQ_FN uint gq_shr(uint word, int count) { return word >> count; }
+GQ_FN uint gq_shf_r(uint low, uint high, int count) { return __funnelshift_r(low, high, count); }
+GQ_FN uint gq_mad(uint word, uint factor, uint addend) { return word * factor + addend; }
+GQ_FN uint gq_xor(uint word, uint mask) { return word ^ mask; }
 
 // Written as lop3 because the compiler splits an AND and an OR that both have constants.
-GQ_FN uint gq_and_or(uint word, uint mask, uint rest) {
+GQ_FN uint gq_lop3_and_or(uint word, uint mask, uint rest) {
   uint result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(rest));
   return result;
 }
 
-GQ_FN uint gq_permute(uint low, uint high, uint selector) {
+GQ_FN uint gq_prmt(uint low, uint high, uint selector) {
   uint result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
@@ -30,26 +30,26 @@ GQ_FN uint gq_splat(uint pair, int half) {
   return result;
 }
 
-GQ_FN uint gq_fma_float16(uint a, uint b, uint c) {
+GQ_FN uint gq_fma_f16x2(uint a, uint b, uint c) {
   uint result;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
-GQ_FN uint gq_fma_bfloat16(uint a, uint b, uint c) {
+GQ_FN uint gq_fma_bf16x2(uint a, uint b, uint c) {
   uint result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
 // SM80 has only the fused form for bfloat16. Where plain forms exist, ptxas turns these into them.
-GQ_FN uint gq_multiply_float16(uint a, uint b) { return gq_fma_float16(a, b, 0x80008000u); }
-GQ_FN uint gq_multiply_bfloat16(uint a, uint b) { return gq_fma_bfloat16(a, b, 0x80008000u); }
-GQ_FN uint gq_subtract_float16(uint a, uint b) { return gq_fma_float16(b, 0xbc00bc00u, a); }
-GQ_FN uint gq_subtract_bfloat16(uint a, uint b) { return gq_fma_bfloat16(b, 0xbf80bf80u, a); }
+GQ_FN uint gq_mul_f16x2(uint a, uint b) { return gq_fma_f16x2(a, b, 0x80008000u); }
+GQ_FN uint gq_mul_bf16x2(uint a, uint b) { return gq_fma_bf16x2(a, b, 0x80008000u); }
+GQ_FN uint gq_sub_f16x2(uint a, uint b) { return gq_fma_f16x2(b, 0xbc00bc00u, a); }
+GQ_FN uint gq_sub_bf16x2(uint a, uint b) { return gq_fma_bf16x2(b, 0xbf80bf80u, a); }
 
 // Transposes the 8 x 8 matrix of 16-bit values that a warp holds, one pair a lane.
-GQ_FN uint gq_transpose(uint pair) {
+GQ_FN uint gq_movmatrix_trans(uint pair) {
   uint result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
   return result;

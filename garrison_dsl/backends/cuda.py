@@ -1,0 +1,61 @@
+"""The CUDA backend: nvcc assembles a cubin, which a small library embeds and launches through the driver alone."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from garrison_dsl.backends.base import Launcher
+from garrison_dsl.backends.launcher import cuda_launcher
+from garrison_dsl.backends.library import HOST_FLAGS, LibraryBackend
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.plan.launch import Dialect, Program
+from garrison_dsl.toolchain.cache import cached, lookup
+from garrison_dsl.toolchain.nvcc import run_nvcc
+from garrison_dsl.toolchain.tools import cuda_tool, headers_digest, identity, run_tool
+
+
+class Cuda(LibraryBackend):
+    dialect = Dialect("garrison/cuda.h", prints_floats_exactly=True)
+    languages = ("tir", "source", "ptx", "sass")
+    dlpack_device = "kDLCUDA"
+
+    def tilelang_target(self, target: Target) -> dict[str, str]:
+        return {"kind": "cuda", "arch": target.arch}
+
+    def host_source(self, program: Program, target: Target) -> tuple[str, list[str]]:
+        cubin = self.assemble(program, target).read_bytes()
+        return cuda_launcher(program, self.source(program, target), cubin), [*HOST_FLAGS, "-O1"]
+
+    def emulate(self, program: Program, target: Target) -> Launcher:
+        from garrison_dsl.emulation import cuda
+
+        return cuda.load(program, self.source(program, target), target.capability * 10)
+
+    def show(self, program: Program, target: Target, language: str) -> str:
+        if language == "ptx":
+            return self.assemble(program, target, "ptx").read_text()
+        if language == "sass":
+            return run_tool([cuda_tool("nvdisasm"), "-c", str(self.assemble(program, target))])
+        return super().show(program, target, language)
+
+    def assemble(self, program: Program, target: Target, output: Literal["cubin", "ptx"] = "cubin") -> Path:
+        text, flags = self.source(program, target).text, nvcc_flags(program, target, output)
+
+        def write(path: Path) -> None:
+            path.write_bytes(run_nvcc(text, flags))
+
+        return cached(_assembly_key(text, flags), f".{output}", write)
+
+    def _is_assembled(self, program: Program, target: Target) -> bool:
+        key = _assembly_key(self.source(program, target).text, nvcc_flags(program, target, "cubin"))
+        return bool(lookup(key, ".cubin"))
+
+
+def nvcc_flags(program: Program, target: Target, output: str) -> list[str]:
+    code = f"-gencode=arch=compute_{target.arch[3:]},code={target.assembled_for or target.arch}"
+    return [f"-{output}", "-std=c++17", code, f"-fmad={str(program.fuses_multiply_add).lower()}"]
+
+
+def _assembly_key(text: str, flags: list[str]) -> list[str]:
+    return [text, *flags, identity(cuda_tool("nvcc")), headers_digest()]

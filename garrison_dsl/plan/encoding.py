@@ -1,0 +1,103 @@
+"""A tensor that is computed element by element, and how its format's `encode` is shared among threads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from garrison_dsl.ir.expr import Encoded, Expr, Int, Reduce, Round, op, substitute
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.lowered import Axis, Pointer, Register, Slot, Var, load, real
+from garrison_dsl.ir.ranges import interval
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.types import INT64
+from garrison_dsl.plan.stores import Store
+
+CHUNK = 8  # a thread takes this many elements at a time, which are whole bytes at any width
+MOST_TEAM_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`tensor[axes] = value`, with no sum."""
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+    value: Expr
+    overflows: bool = False  # a 16- or 32-bit float goes to infinity instead of saturating
+
+    @property
+    def last_axis(self) -> Axis:
+        return self.axes[-1] if self.axes else Axis("$only", Int(1))
+
+    def slot(self, places: Mapping[Expr, Expr]) -> Slot:
+        """The slot of a plain tensor, with its axes at these places."""
+        element = self.tensor.format.paths[""].field.type
+        return Slot(self.tensor.name, "", element, tuple(places[axis] for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class WideReduction:
+    """A reduction that spans more than one run. A launch of its own gathers it in a table."""
+
+    reduction: Reduce
+    table: str
+    slot: Expr  # the table's entry for an element
+    slots: Expr
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A team of threads takes one aligned run of the last axis, and each thread some chunks of that run."""
+
+    step: Elementwise
+    run: Expr  # its length
+    local: tuple[Reduce, ...]  # the reductions over exactly one run, inner ones first
+    wide: tuple[WideReduction, ...]  # the others, in the order of their launches
+    stores: tuple[Store, ...] = ()  # of one chunk, in the terms that `in_chunk` gives
+    needs_zeroes: bool = False  # some stores are ORs, or some stored bits belong to no element
+
+    @property
+    def team_threads(self) -> int:
+        chunks = interval(op("cdiv", self.run, CHUNK))[1]
+        return MOST_TEAM_THREADS if chunks > 128 else min(1 << (chunks - 1).bit_length(), 32)
+
+    @property
+    def chunk(self) -> Var:
+        """Stands for the number of a chunk within its row."""
+        return Var("$chunk", max(interval(op("cdiv", self.step.last_axis.extent, CHUNK))[1] - 1, 0))
+
+    def position(self, element: int) -> Expr:
+        """Where an element of the chunk lies in the row. Past the row's end, its last element is repeated."""
+        length, position = self.step.last_axis.extent, self.chunk * CHUNK + element
+        return position if simplify(length % CHUNK) == Int(0) else op("min", position, length - 1)
+
+    def element(self, number: int) -> Register:
+        """Stands for the value that is being encoded."""
+        return Register(f"$element{number}")
+
+    def maximum(self, reduction: Reduce) -> Register:
+        """Stands for the team's result of a local reduction."""
+        return Register(f"$maximum{self.local.index(reduction)}")
+
+    def in_chunk(self, expr: Expr, element: int) -> Expr:
+        """An expression of the format's `encode`, for one element of the chunk."""
+        known: dict[Expr, Expr] = {self.step.last_axis: self.position(element), Encoded(): self.element(element)}
+        known.update((each, _restored(each, self.maximum(each))) for each in self.local)
+        for wide in self.wide:
+            slot = substitute(wide.slot, known)
+            is_mean = wide.reduction.kind == "mean"
+            total = real("mean", Pointer(wide.table), slot) if is_mean else real("unrank", load(wide.table, 32, slot))
+            known[wide.reduction] = _restored(wide.reduction, total)
+        return simplify(substitute(expr, known))
+
+
+def maximized(reduction: Reduce) -> Expr:
+    """What a reduction takes the maximum or the mean of. A minimum is the negated maximum of the negated values."""
+    value = op("*", reduction.body, 1.0) if reduction.body.integer else reduction.body
+    return op("neg", value) if reduction.kind == "min" else value
+
+
+def _restored(reduction: Reduce, total: Expr) -> Expr:
+    total = op("neg", total) if reduction.kind == "min" else total
+    return Round(INT64, total) if reduction.integer else total

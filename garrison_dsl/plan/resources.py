@@ -1,0 +1,80 @@
+"""What a CTA of the tensor-core kernel is given. The budget check and the kernel read the same values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+TCGEN05_M = 128  # the columns of the output that one tcgen05.mma computes
+TMEM_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class SharedBuffer:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    bits: int  # of an element
+    alignment: int = 16
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.bits // 8
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    buffers: tuple[SharedBuffer, ...] = ()
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        offsets, end = {}, 0
+        for buffer in self.buffers:
+            offsets[buffer.name] = -(-end // buffer.alignment) * buffer.alignment
+            end = offsets[buffer.name] + buffer.bytes
+        return offsets
+
+    @property
+    def bytes(self) -> int:
+        return self.offsets[self.buffers[-1].name] + self.buffers[-1].bytes if self.buffers else 0
+
+
+@dataclass(frozen=True)
+class Registers:
+    """How many a thread has. With `setmaxnreg`, producers hand theirs to the consumers after the launch."""
+
+    at_launch: int
+    producer: int
+    consumer: int
+
+    @property
+    def are_moved(self) -> bool:
+        return self.consumer > self.at_launch
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where wgmma promotes, it multiplies one MMA tile by some rows at a time, so that tall tiles fit the registers."""
+
+    rows: int
+    sets: int  # of partial accumulators; with two, one is promoted while the other is multiplied
+    rows_ahead: int  # the scales of this many rows wait in registers while their part is multiplied
+    looks_ahead: bool  # the next K tile's first weights are decoded while the last part is multiplied
+
+    @property
+    def accumulators(self) -> int:
+        return self.sets * self.rows // 2
+
+    @property
+    def registers(self) -> int:
+        """Reading half of a part's scales ahead takes about as many registers as reading them late does."""
+        return self.accumulators + (self.accumulators // 2 if self.rows_ahead == self.rows else 0)
+
+
+@dataclass(frozen=True)
+class TensorMemory:
+    """Columns of TMEM. A warpgroup's hold its accumulators and two sets of block scales."""
+
+    per_warpgroup: int
+    allocated: int

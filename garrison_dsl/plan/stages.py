@@ -1,0 +1,150 @@
+"""Stages: all that a template needs to know to write one launch. A stage is also that launch's cache key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.ir.expr import Expr, constant, op, product
+from garrison_dsl.ir.lowered import Axis, Within
+from garrison_dsl.plan.encoding import Elementwise, Encoding, WideReduction
+from garrison_dsl.plan.operands import Matrices, OperandPlan
+from garrison_dsl.plan.packing import K_TILE, Packing, Recipe
+from garrison_dsl.plan.resources import Parts, Registers, SharedMemory, TensorMemory
+from garrison_dsl.plan.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class MapStage:
+    """Encodes a tensor element by element; or, if `reduces` is set, only fills that reduction's table."""
+
+    template: ClassVar[str] = "map"
+
+    encoding: Encoding
+    reduces: WideReduction | None
+    runs_per_row: Expr
+    runs: Expr
+    runs_per_block: int
+    team_threads: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class PackStage:
+    """Rewrites a B operand into packed tiles, and reports what its values allow."""
+
+    template: ClassVar[str] = "packer"
+    threads: ClassVar[int] = 256  # a CTA writes one packed tile, and a thread what one consumer reads of one half
+
+    recipe: Recipe
+    packing: Packing
+
+
+@dataclass(frozen=True)
+class Product:
+    """One of a kernel's sums: `a * b`, added up over `k`."""
+
+    k: Axis
+    a: OperandPlan
+    b: OperandPlan
+    b_along_n: bool  # neighbouring columns of B share their scales, and neighbours along K do not
+
+
+@dataclass(frozen=True)
+class GemmStage:
+    """Products that share their tiling, and an output whose value is an expression of their accumulators."""
+
+    template: str
+    products: tuple[Product, ...]
+    output: Elementwise
+    tiling: Tiling
+
+    @property
+    def threads(self) -> int:
+        return self.tiling.threads
+
+    @property
+    def rows(self) -> tuple[Axis, ...]:
+        return self.output.axes[:-1]
+
+    @property
+    def column(self) -> Axis:
+        return self.output.axes[-1]
+
+    @property
+    def m(self) -> Expr:
+        return product(*(axis.extent for axis in self.rows))
+
+    @property
+    def n_tiles(self) -> Expr:
+        return op("cdiv", self.column.extent, self.tiling.block_n)
+
+
+@dataclass(frozen=True)
+class TensorCoreStage(GemmStage):
+    """All products share their A. The operands are swapped: B is the instruction's A, so block_m can be as low as 8."""
+
+    instruction: Instruction
+    matrices: Matrices
+    promotion: int | None  # partial accumulators join the float32 ones after this many products
+    parts: Parts | None
+    encoding: Encoding | None  # set if the epilogue encodes the output through shared memory
+    scatters_columns: bool  # the columns go back to where sorting by act-order took them from
+    producer_warps: int  # those that have any work
+    registers: Registers
+    smem: SharedMemory
+    tmem: TensorMemory | None
+
+    @property
+    def a(self) -> OperandPlan:
+        return self.products[0].a
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return tuple(each.b.recipe for each in self.products)
+
+    @property
+    def packings(self) -> tuple[Packing, ...]:
+        return tuple(each.b.packing for each in self.products)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether B was packed along N, so that its fragments are transposed in registers."""
+        return self.products[0].b_along_n
+
+    @property
+    def run_length(self) -> int:
+        """How many products the instructions add up between two promotions, or in a K tile if there are none."""
+        return self.promotion or K_TILE
+
+    @property
+    def k_tiles(self) -> int:
+        return constant(op("cdiv", self.products[0].k.extent, K_TILE))
+
+    @property
+    def mma_tiles(self) -> int:
+        """The MMA tiles of one warpgroup, over all products."""
+        return len(self.products) * self.tiling.mma_tiles
+
+    @property
+    def accumulators(self) -> int:
+        """How many a thread holds: in each MMA tile, two columns of a quarter of the rows."""
+        return self.mma_tiles * self.tiling.block_m // 2
+
+
+Stage = MapStage | PackStage | GemmStage
+
+
+def matrix_keys(rows: tuple[Axis, ...], b: Expr) -> Iterator[Expr]:
+    """The largest parts of a B operand that vary with the row alone. Rows that agree on them meet the same matrix."""
+    names = {axis.name for axis in rows}
+    seen, waiting = {b}, [b]
+    while waiting:
+        expr = waiting.pop()
+        if expr.indices and expr.indices <= names and expr.integer and not isinstance(expr, Within):
+            yield expr
+        elif expr.indices & names:
+            waiting += [child for child in dict.fromkeys(reversed(expr.children)) if child not in seen]
+            seen.update(expr.children)

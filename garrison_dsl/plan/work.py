@@ -1,0 +1,81 @@
+"""How the tensor-core kernel's work is divided among persistent CTAs.
+
+CTAs first take whole output tiles in turn. The last, partial wave uses stream-K: its K tiles are laid end to end and
+divided evenly, so split-K is only a special case.
+
+    output tiles   | 0 | 1 | 2 |     3     |     4     |
+    CTAs           | 0 | 1 | 2 |   0   |   1   |   2   |      CTA 1 ends tile 3 and starts tile 4
+
+The host computes these sizes once for a launch. In a grouped GEMM the number of tiles depends on the data, so the
+device evaluates the same `partition`.
+"""
+
+from __future__ import annotations
+
+from garrison_dsl.ir.expr import Expr, Int, Size, op, product
+from garrison_dsl.plan.stages import TensorCoreStage
+from garrison_dsl.plan.tiling import Tiling
+
+Derived = dict[Size, Expr]  # each value may use the keys before it
+
+GRID, SPLIT_K = Size("$blocks"), Size("$split_k")
+ROWS, TILE_ROWS, M_TILES = Size("$rows"), Size("$tile_rows"), Size("$m_tiles")
+BATCH_ROWS, BATCH_TILES, SORT_TRIPS = Size("$batch_rows"), Size("$batch_tiles"), Size("$sort_trips")
+WHOLE_TILES, PEERS, GRANULE, GRANULES = Size("$whole_tiles"), Size("$peers"), Size("$granule"), Size("$granules")
+SHARE, FRACTION = Size("$share"), Size("$fraction")
+
+PARTIALS, SORTED_ROWS = "$partials", "$sorted_rows"  # the kernel's workspace
+FRACTION_ONE = 1 << 20  # a fixed point saves the device a division. It is exact for 1024 CTAs, and fits for 2047
+PACKET_BYTES, _WARP_TAGS = 16, 32
+
+
+def row_sizes(stage: TensorCoreStage) -> Derived:
+    block_m, matrices, extents = stage.tiling.block_m, stage.matrices, [axis.extent for axis in stage.rows]
+    if matrices.groups:
+        trips = op("cdiv", ROWS, stage.threads * sort_batch(stage.tiling))
+        return {ROWS: stage.m, TILE_ROWS: op("min", ROWS, block_m), SORT_TRIPS: trips}
+    return {
+        ROWS: stage.m,
+        BATCH_ROWS: product(*extents[matrices.batch_axes :]),
+        BATCH_TILES: op("cdiv", BATCH_ROWS, block_m),
+        # TMA takes several times as long over a row past the end, so a batch's tiles are equally high.
+        TILE_ROWS: op("cdiv", BATCH_ROWS, op("max", BATCH_TILES, 1)),
+        M_TILES: product(*extents[: matrices.batch_axes]) * BATCH_TILES,
+    }
+
+
+def partition(stage: TensorCoreStage) -> Derived:
+    """Each peer CTA gets SHARE + FRACTION / FRACTION_ONE granules, of GRANULE K tiles each."""
+    tiles, k_tiles = M_TILES * stage.n_tiles, stage.k_tiles
+    # A CTA sorts the rows that it needs, so gathered tiles are all dealt in runs: each CTA then meets few matrices.
+    in_runs = stage.matrices.kind == "gathered"
+    shared = tiles - WHOLE_TILES
+    return {
+        WHOLE_TILES: Int(0) if in_runs else tiles - tiles % GRID,
+        PEERS: op("max", op("min", GRID, shared * op("min", SPLIT_K, k_tiles)), 1),
+        GRANULE: op("where", op("==", SPLIT_K, 1), k_tiles, 1) if in_runs else Int(1),
+        GRANULES: shared * k_tiles // GRANULE,
+        SHARE: GRANULES // PEERS,
+        FRACTION: op("cdiv", GRANULES % PEERS * FRACTION_ONE, PEERS),
+    }
+
+
+def rasterization_group(tiling: Tiling, gathered: bool) -> int:
+    """How many M tiles run side by side, so that they share their weights in L2."""
+    return 1 if gathered or tiling.block_m <= 32 else 8
+
+
+def sort_batch(tiling: Tiling) -> int:
+    """How many rows a thread reads the ids of at once. Tall tiles are picked for many rows, so they read more."""
+    return 16 if tiling.block_m >= 64 else 8 if tiling.block_m >= 32 else 4
+
+
+def tags_every_packet(products: int, tiling: Tiling) -> bool:
+    """A tag in each packet doubles the fix-up's traffic but saves a trip to L2, which suits a small tile."""
+    return products * tiling.block_m * tiling.block_n <= 4096
+
+
+def partials_bytes(products: int, tiling: Tiling) -> int:
+    """The workspace in which one CTA leaves its partial accumulators and their tags."""
+    tile = products * tiling.block_m * tiling.block_n * 4
+    return 2 * tile if tags_every_packet(products, tiling) else tile + _WARP_TAGS * PACKET_BYTES

@@ -1,0 +1,117 @@
+"""The launch of a kernel's GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from garrison_dsl.ir.expr import Expr, Int, Size, op, product, substitute
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.passes.emit.signatures import Signature
+from garrison_dsl.passes.schedule import PLANNERS, resources
+from garrison_dsl.passes.select import scatters_columns
+from garrison_dsl.passes.select.operands import routed_for
+from garrison_dsl.plan import work
+from garrison_dsl.plan.encoding import Elementwise
+from garrison_dsl.plan.launch import ORDER, Launch, Scratch, TensorMap
+from garrison_dsl.plan.operands import Stored
+from garrison_dsl.plan.results import Scheduled, TensorCores
+from garrison_dsl.plan.stages import GemmStage, Product, TensorCoreStage
+
+
+def gemm_launch(plan: Scheduled, output: Elementwise, tensors: Mapping[str, Tensor]) -> tuple[Launch, list[Scratch]]:
+    """The launch, and the workspace that only it uses."""
+    signature, template = Signature(tensors), PLANNERS[plan.path].template(plan.tiling)
+    if plan.tensor_cores:
+        stage = _tensor_core_stage(plan, plan.tensor_cores, template, output)
+        return _tensor_core_launch(plan, stage, signature, tensors)
+    stage = GemmStage(template, products_of(plan), output, plan.tiling)
+    signature.read(*(operand.value for each in stage.products for operand in (each.a, each.b)))
+    signature.read(output.value, *output.axes)
+    signature.write(output.tensor)
+    return signature.launch("gemm", stage, op("cdiv", stage.m, plan.tiling.block_m) * stage.n_tiles), []
+
+
+def products_of(plan: Scheduled) -> tuple[Product, ...]:
+    a_plans = plan.a_plans
+    if cores := plan.tensor_cores:
+        a_plans = tuple(routed_for(a, cores.instruction_of(plan.tiling)) for a in a_plans)
+    each = zip(plan.gemms, a_plans, plan.b_plans, plan.b_operands)
+    return tuple(Product(gemm.axis, a, b, operand.along == plan.column) for gemm, a, b, operand in each)
+
+
+def _tensor_core_stage(plan: Scheduled, cores: TensorCores, template: str, output: Elementwise) -> TensorCoreStage:
+    tiling = plan.tiling.compiled
+    return TensorCoreStage(
+        template=template,
+        products=products_of(plan),
+        output=replace(output, value=cores.epilogue),
+        tiling=tiling,
+        instruction=cores.instruction_of(tiling),
+        matrices=cores.matrices,
+        promotion=cores.promotion,
+        parts=resources.parts_of(plan, tiling),
+        encoding=cores.encoding,
+        scatters_columns=scatters_columns(plan),
+        producer_warps=resources.producer_warps(plan, tiling.block_m),
+        registers=resources.registers(plan, tiling),
+        smem=resources.shared_memory(plan, tiling),
+        tmem=resources.tensor_memory(plan, tiling),
+    )
+
+
+def _tensor_core_launch(
+    plan: Scheduled, stage: TensorCoreStage, signature: Signature, tensors: Mapping[str, Tensor]
+) -> tuple[Launch, list[Scratch]]:
+    tiling, a, row_sizes = plan.tiling, stage.a.origin, work.row_sizes(stage)
+    _declare_tensors(stage, signature)
+    signature.derive({work.SPLIT_K: Int(tiling.split_k)}, passed=False)
+    signature.derive(row_sizes)
+    signature.derive(_limits(stage, tensors), passed=False)
+    grid: Expr = Int(tiling.ctas or plan.request.target.sm_count * tiling.ctas_per_sm)
+    if stage.matrices.groups:
+        signature.size(work.SPLIT_K)  # the data decides the number of tiles, so every CTA that fits is started
+    else:
+        signature.derive(work.partition(stage))
+        m_tiles: Expr = work.M_TILES
+        for size, value in reversed(row_sizes.items()):
+            m_tiles = substitute(m_tiles, {size: value})
+        grid = op("min", grid, m_tiles * stage.n_tiles * tiling.split_k)
+    tensor_maps: tuple[TensorMap, ...] = ()
+    if isinstance(a, Stored) and a.pitch:
+        rows, box_rows, size = signature.size(work.ROWS), signature.size(work.TILE_ROWS), stage.a.bits // 8
+        tensor_maps = (TensorMap(signature.tensor(a.key), rows, a.length, size, a.pitch * size, box_rows),)
+    partials = grid * work.partials_bytes(len(stage.products), tiling) if tiling.split_k > 1 else Int(0)
+    workspace = [Scratch(work.PARTIALS, partials)]
+    workspace += [Scratch(work.SORTED_ROWS, stage.m * 4)] if stage.matrices.kind == "gathered" else []
+    for scratch in workspace:
+        signature.tensor(scratch.key, written=True)
+    return signature.launch("gemm", stage, grid, tensor_maps), workspace
+
+
+def _declare_tensors(stage: TensorCoreStage, signature: Signature) -> None:
+    a = stage.a
+    if isinstance(a.origin, Stored):
+        signature.tensor(a.origin.key)
+        signature.read(a.origin.start, a.origin.present)
+    else:
+        signature.read(a.value)
+    signature.read(*([a.scales.word] if a.scales else []), *stage.matrices.selectors)
+    for recipe, packing in zip(stage.recipes, stage.packings):
+        signature.tensor(packing.key)
+        signature.read(*recipe.registers, *(scale for pair in recipe.scales for scale in pair))
+    signature.read(stage.output.value, *stage.output.axes)
+    if stage.scatters_columns:
+        signature.tensor(ORDER)
+    signature.write(stage.output.tensor)
+
+
+def _limits(stage: TensorCoreStage, tensors: Mapping[str, Tensor]) -> work.Derived:
+    """The kernel counts these in int32, so a call that has more of them is refused."""
+    limits, a = work.Derived(), stage.a
+    if isinstance(a.origin, Stored) and a.copy == "cp.async":
+        limits[Size("$a_chunks")] = product(*tensors[a.origin.key.partition(".")[0]].shape) // a.chunk_values
+    if stage.matrices.kind == "gathered":
+        m_tiles = op("cdiv", stage.m, stage.tiling.block_m) + stage.matrices.groups
+        limits[Size("$most_k_tiles")] = m_tiles * stage.n_tiles * stage.k_tiles
+    return limits

@@ -1,0 +1,64 @@
+"""The launches that encode one tensor: one for each wide reduction, and then one that stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.expr import Int, Size, op, product
+from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.ranges import interval
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.passes.emit.signatures import Signature
+from garrison_dsl.plan.encoding import CHUNK, MOST_TEAM_THREADS, Encoding, WideReduction
+from garrison_dsl.plan.launch import Launch, Scratch
+from garrison_dsl.plan.stages import MapStage
+
+RUNS = Size("$runs")
+_LONE_THREAD_ELEMENTS = 8192  # where a block is one thread, it takes enough work to be worth scheduling
+
+
+def map_launches(
+    name: str, encoding: Encoding, target: Target, tensors: Mapping[str, Tensor]
+) -> tuple[list[Launch], list[Scratch]]:
+    """The launches, and the tables of their reductions."""
+    launches, tables = [], []
+    for number, wide in enumerate(encoding.wide):
+        entry_bytes = target.mean_bytes if wide.reduction.kind == "mean" else 4
+        tables.append(Scratch(wide.table, wide.slots * entry_bytes, zeroed=True))
+        launches.append(_launch(f"{name}_reduce{number}", encoding, wide, target, tensors))
+    return [*launches, _launch(name, encoding, None, target, tensors)], tables
+
+
+def _launch(
+    name: str, encoding: Encoding, reduces: WideReduction | None, target: Target, tensors: Mapping[str, Tensor]
+) -> Launch:
+    step, threads = encoding.step, min(MOST_TEAM_THREADS, target.threads)
+    length, team_threads = step.last_axis.extent, min(encoding.team_threads, threads)
+    runs_per_row = Int(1) if encoding.run == length else simplify(op("cdiv", length, encoding.run))
+    runs = simplify(product(*(axis.extent for axis in step.axes[:-1]), runs_per_row, op("min", length, 1)))
+    runs_per_block = threads // team_threads
+    if threads == 1:
+        runs_per_block = max(_LONE_THREAD_ELEMENTS // max(interval(encoding.run)[1], 1), 1)
+    signature = Signature(tensors)
+    signature.read(step.value, *step.axes, *(encoding.in_chunk(each.body, 0) for each in encoding.local))
+    if reduces:
+        signature.read(
+            *(encoding.in_chunk(each, i) for each in (reduces.reduction.body, reduces.slot) for i in range(CHUNK))
+        )
+        signature.tensor(reduces.table, written=True)
+    else:
+        signature.read(*(part for store in encoding.stores for part in (store.index, store.word)))
+        signature.write(step.tensor)
+    if not isinstance(runs, Int):
+        signature.derive({RUNS: runs})
+    stage = MapStage(
+        encoding=encoding,
+        reduces=reduces,
+        runs_per_row=runs_per_row,
+        runs=runs if isinstance(runs, Int) else RUNS,
+        runs_per_block=runs_per_block,
+        team_threads=team_threads,
+        threads=threads,
+    )
+    return signature.launch(name, stage, simplify(op("cdiv", runs, runs_per_block)), exact=True)

@@ -1,0 +1,37 @@
+"""What `schedule` asks of the planner of each path."""
+
+from __future__ import annotations
+
+from garrison_dsl.ir.kernels import Pin
+from garrison_dsl.plan.results import Packed, Rejection, Scheduled, extend
+from garrison_dsl.plan.tiling import Tiling
+
+
+class Planner:
+    """This one serves a kernel that has no sum, and so nothing to tile."""
+
+    summary = "the kernel has no sum"
+
+    def candidates(self, plan: Packed) -> Scheduled:
+        """All that does not depend on the dynamic sizes. The runtime keeps it, and calls `choose` for each size."""
+        return with_tiling(plan, Tiling(block_m=1, block_n=1, block_k=1, consumers=1))
+
+    def choose(self, plan: Scheduled) -> Scheduled:
+        return plan
+
+    def template(self, tiling: Tiling) -> str:
+        """The module of `templates` that writes the GEMM."""
+        raise NotImplementedError
+
+    def instruction(self, plan: Scheduled) -> str:
+        return "float32 multiply-add"
+
+
+def with_tiling(plan: Packed, tiling: Tiling, dropped: tuple[Rejection, ...] = ()) -> Scheduled:
+    return extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
+
+
+def pins_of(plan: Packed) -> dict[str, Pin]:
+    """A pin for the target overrides one for its whole backend."""
+    target, pins = plan.request.target, plan.request.kernel.pins
+    return {pin.setting: pin for name in (target.backend, target.name) for pin in pins if pin.target == name}

@@ -1,0 +1,104 @@
+"""A plan at its expected sizes, reduced to the numbers that its time depends on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import NormalDist
+
+from garrison_dsl.hardware.targets import Target
+from garrison_dsl.ir.expr import Expr, constant, op, product
+from garrison_dsl.passes.unpack.decoders import count_steps
+from garrison_dsl.plan.packing import K_TILE
+from garrison_dsl.plan.results import Packed, TensorCores
+from garrison_dsl.plan.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sizes that time depends on. Only matrices that get any rows count."""
+
+    matrices: int
+    rows: int  # of each matrix, on average
+    spread: float  # their standard deviation
+    columns: int
+    steps: int
+    sums: int
+    packed_tile_bytes: int  # of all sums together
+    decode_steps: float  # instructions for a thread's part of one blob of each sum
+    table_steps: int  # how many more it takes without a table of pairs
+    promote_steps: float  # instructions for each accumulator in a step
+    row_scales: int  # of each row in a step
+    deals_runs: bool  # every tile is in the shared part of the work
+    depends_on_data: bool
+
+    def tiles(self, tiling: Tiling) -> int:
+        row_tiles = m_tiles_of(self.rows, self.spread, tiling.block_m)
+        return round(self.matrices * row_tiles) * -(-self.columns // tiling.block_n)
+
+
+@lru_cache(maxsize=1024)
+def m_tiles_of(rows: int, spread: float, block_m: int) -> float:
+    """Of a matrix, on average."""
+    if not spread:
+        return -(-rows // block_m)
+    certain, counts = max(int(rows - 4 * spread) // block_m, 0) + 1, NormalDist(rows, spread)
+    ends = range(certain * block_m, int(rows + 4 * spread), block_m)
+    return certain + sum(1 - counts.cdf(end + 0.5) for end in ends)
+
+
+def launched(problem: Problem, tiling: Tiling, split_k: int, target: Target) -> Tiling:
+    # Routing data can make more tiles than expected, so such kernels get every block that fits.
+    wanted = math.inf if problem.depends_on_data else problem.tiles(tiling) * split_k
+    return replace(tiling, split_k=split_k, ctas=int(min(target.sm_count * tiling.ctas_per_sm, wanted)))
+
+
+def problem_of(plan: Packed, cores: TensorCores, least: bool = False) -> Problem:
+    """Rows are rounded up, so that nearby sizes share one ranking; `least` errs on the low side instead."""
+
+    def expected(expr: Expr) -> int:
+        return max(constant(expr, plan.request.expected_sizes), 1)
+
+    rows, matrices = expected(plan.row_count), cores.matrices
+    if matrices.groups:
+        used, each, spread = _grouped_rows(rows, matrices.count, least)
+    else:
+        used, spread = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes]))), 0.0
+        each = -(-rows // used)
+        each = each if least else _round_up(each, bits=2, finest=8)
+    row_scales = plan.a_plans[0].scales
+    both_scaled = bool(plan.recipes[0].scales) and row_scales is not None
+    per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * cores.instruction.sums_integers
+    decode_steps = sum((recipe.steps + 3 * cores.transposed) * len(recipe.registers) for recipe in plan.recipes)
+    table_steps = sum(count_steps(r.pairs) - count_steps(r.nibbles) - 2 * len(r.pairs) for r in plan.recipes)
+    return Problem(
+        matrices=used,
+        rows=each,
+        spread=spread,
+        columns=expected(plan.column.extent),
+        steps=expected(op("cdiv", plan.gemms[0].axis.extent, K_TILE)),
+        sums=len(plan.gemms),
+        packed_tile_bytes=sum(packing.packed_tile_bytes for packing in plan.packings),
+        decode_steps=decode_steps - table_steps,
+        table_steps=table_steps,
+        promote_steps=per_promotion * K_TILE / cores.promotion if cores.promotion else 0,
+        row_scales=K_TILE // row_scales.group_size if row_scales else 0,
+        deals_runs=matrices.kind == "gathered",
+        depends_on_data=bool(matrices.groups),
+    )
+
+
+def _grouped_rows(rows: int, count: int, least: bool) -> tuple[int, int, float]:
+    """If each row picks its matrix at random: how many get any, and the mean and deviation of their rows."""
+    used = max(round(count * (1 - (1 - 1 / count) ** rows)), 1)
+    if least:
+        return max(used // 2, 1), max(rows // count // 2, 1), 0.0
+    each = _round_up(round(rows / used), bits=4, finest=1)
+    return used, each, math.sqrt(each * (1 - 1 / used))
+
+
+def _round_up(rows: int, bits: int, finest: int) -> int:
+    """To that many leading bits, in steps of `finest` to 128."""
+    grid = min(max(1 << rows.bit_length() >> bits, finest), 128)
+    return -(-rows // grid) * grid

@@ -1,0 +1,131 @@
+"""The shared memory, registers and tensor memory that a tiling of the tensor-core kernel takes."""
+
+from __future__ import annotations
+
+import math
+
+from garrison_dsl.plan.operands import SWIZZLE_BYTES
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
+from garrison_dsl.plan.resources import TCGEN05_M, Parts, Registers, SharedBuffer, SharedMemory, TensorMemory
+from garrison_dsl.plan.results import Packed, TensorCores
+from garrison_dsl.plan.tiling import WARP, WARPGROUP, Tiling
+
+_SPARE_REGISTERS = 28  # for addresses, counters and temporaries
+_SWIZZLE_ALIGNMENT = 1024  # the swizzle repeats every eight rows, and is a function of the address
+
+
+def cores_of(plan: Packed) -> TensorCores:
+    assert plan.tensor_cores
+    return plan.tensor_cores
+
+
+def shared_memory(plan: Packed, tiling: Tiling) -> SharedMemory:
+    cores, a, stages, products = cores_of(plan), plan.a_plans[0], tiling.stages, len(plan.gemms)
+    box = SWIZZLE_BYTES * 8 // a.bits
+    boxes = max(K_TILE // box, 1)
+    buffers = [SharedBuffer("a_smem", (stages, boxes, tiling.block_m, box), a.smem_dtype, a.bits, _SWIZZLE_ALIGNMENT)]
+    if cores.instruction.uses_tensor_memory:
+        # Each warpgroup decodes into one of its two tiles while the tensor core reads the other.
+        b, owners = plan.b_plans[0], (tiling.warpgroups, 2, products)
+        buffers.append(
+            SharedBuffer("b_smem", (*owners, boxes, TCGEN05_M, box), b.mma_dtype, b.bits, _SWIZZLE_ALIGNMENT)
+        )
+        if cores.instruction.scale:
+            buffers.append(SharedBuffer("b_scales", (*owners, TCGEN05_M), "uint32", 32))
+    if a.scales:
+        rows = -(-tiling.block_m // TCGEN05_M) * TCGEN05_M if a.scales.in_tensor_memory else tiling.block_m
+        buffers.append(SharedBuffer("a_scales", (stages, K_TILE // a.scales.group_size, rows), a.scales.dtype, 32))
+    for number, packing in enumerate(plan.packings):
+        shape = stages, tiling.block_n // PACKED_ROWS, packing.packed_tile_bytes
+        buffers.append(SharedBuffer(f"b_packed{number}", shape, "uint8", 8))
+    buffers += [SharedBuffer(name, (stages,), "uint64", 64, 8) for name in ("mbar_full", "mbar_empty")]
+    if cores.instruction.uses_tensor_memory:
+        buffers.append(SharedBuffer("mbar_b_free", (tiling.warpgroups, 2), "uint64", 64, 8))
+        buffers.append(SharedBuffer("mbar_acc_ready", (tiling.warpgroups,), "uint64", 64, 8))
+        buffers.append(SharedBuffer("tmem_address", (1,), "int32", 32))
+    if groups := cores.matrices.groups:
+        columns = ("group_rows", "group_start", "group_first_tile")
+        buffers += [SharedBuffer(name, (groups + 1,), "int32", 32, 4) for name in columns]
+        buffers.append(SharedBuffer("warp_totals", (WARP,), "int32", 32, 4))
+    if tiling.pair_table:
+        # Each lane has its own copy of each entry, so look-ups never meet in a bank.
+        buffers.append(SharedBuffer("pair_table", (16 << plan.recipes[0].bits, WARP), "uint32", 32))
+    if tiling.k_slices > 1:
+        at_once = math.gcd(products * tiling.mma_tiles * tiling.block_m // 2, 16)
+        shape = tiling.k_slices - 1, at_once // 4, tiling.slice_threads, 4
+        buffers.append(SharedBuffer("slice_sums", shape, "float32", 32))
+    if cores.encoding:
+        buffers.append(SharedBuffer("out_smem", (min(tiling.block_m, 16), tiling.block_n + 4), "float32", 32))
+    return SharedMemory(tuple(buffers))
+
+
+def tensor_memory(plan: Packed, tiling: Tiling) -> TensorMemory | None:
+    instruction, products = cores_of(plan).instruction, len(plan.gemms)
+    if not instruction.uses_tensor_memory:
+        return None
+    scales = 2 * 4 * (products + -(-tiling.block_m // TCGEN05_M)) if instruction.scale else 0
+    own = -(-(products * tiling.block_m + scales) // 16) * 16
+    return TensorMemory(per_warpgroup=own, allocated=max(32, 1 << (own * tiling.warpgroups - 1).bit_length()))
+
+
+def producer_warps(plan: Packed, block_m: int) -> int:
+    """The producer warps that have any work. They all work on the same stage."""
+    if not plan.request.target.has_tma:
+        return 4
+    return min(max(block_m // 16, 1), 4) if _producers_move_data(plan) else 1
+
+
+def registers(plan: Packed, tiling: Tiling) -> Registers:
+    """Only a whole warpgroup of producers can give up the registers that it does not need."""
+    target = plan.request.target
+    warps_per_file = -(-tiling.threads // WARP * tiling.ctas_per_sm // 4)  # an SM has four register files
+    at_launch = min(target.registers // 4 // WARP // warps_per_file // 8 * 8, 255)
+    kept = 40 if _producers_move_data(plan) or cores_of(plan).matrices.groups else 24
+    if not target.has_setmaxnreg or tiling.producers < WARPGROUP or not kept < at_launch < 232:
+        return Registers(at_launch, producer=at_launch, consumer=at_launch)
+    consumer = (at_launch + (at_launch - kept) * WARPGROUP // tiling.consumers) // 8 * 8
+    return Registers(at_launch, producer=kept, consumer=min(consumer, 240))
+
+
+def needed_registers(plan: Packed, tiling: Tiling) -> int:
+    """An estimate for a consumer thread, made to agree with where ptxas starts to spill."""
+    promotion, bits = cores_of(plan).promotion, cores_of(plan).instruction.bits
+    tiles = len(plan.gemms) * tiling.mma_tiles
+    accumulators, scales = tiles * tiling.block_m // 2, 4 * (K_TILE // promotion - 1) if promotion else 0
+    if parts := parts_of(plan, tiling):
+        scales = scales - 4 if accumulators == 128 else 0
+        return accumulators + parts.registers + parts.sets * 2 * bits + scales + _SPARE_REGISTERS
+    fragments = tiles * bits * (2 if tiling.family == "wgmma" or promotion else 1)
+    decoding = max(each.bits + 2 * len(each.group_fields) + (6 if each.kind == "table" else 0) for each in plan.recipes)
+    needed = accumulators * (2 if promotion else 1) + fragments + min(decoding, 12) + _SPARE_REGISTERS
+    if tiling.family == "mma":
+        # ptxas loads the activations of several mma.sync ahead, and spills to do so.
+        needed += scales + (28 if tiling.block_m > 32 else 14 if tiling.block_m == 32 else 0)
+    return needed
+
+
+def widest_instruction(plan: Packed, tiling: Tiling) -> int:
+    """ptxas fits each wgmma into the registers of the launch, however many the consumers claim later."""
+    if tiling.family != "wgmma":
+        return 0
+    parts = parts_of(plan, tiling)
+    return (parts.rows if parts else tiling.block_m) // 2 + 32
+
+
+def parts_of(plan: Packed, tiling: Tiling) -> Parts | None:
+    promotion, recipe = cores_of(plan).promotion, plan.recipes[0]
+    if not promotion or tiling.family != "wgmma":
+        return None
+    rows, tiles, several_runs = min(tiling.block_m, 128), len(plan.gemms) * tiling.mma_tiles, promotion < K_TILE
+    sets = 2 if rows <= 64 and (tiles > 1 or several_runs) else 1
+    if plan.a_plans[0].scales is None:
+        return Parts(rows, sets, rows_ahead=0, looks_ahead=tiles <= sets)
+    has_room = tiles * tiling.block_m <= (64 if several_runs else 128)
+    is_lean = tiles == 1 and not several_runs and (not recipe.scales or recipe.shares_scales)
+    return Parts(rows, sets, rows_ahead=rows if has_room else rows // 2 if is_lean else 0, looks_ahead=False)
+
+
+def _producers_move_data(plan: Packed) -> bool:
+    """Whether the producers' threads copy or compute anything themselves, rather than leave it all to TMA."""
+    a = plan.a_plans[0]
+    return a.copy != "TMA" or a.scales is not None

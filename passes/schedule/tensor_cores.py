@@ -1,0 +1,191 @@
+"""The tensor-core kernel's tilings: those that fit and meet the pins, why each other one does not, and their ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from garrison_dsl.errors import error
+from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.hardware.targets import KIB, Target
+from garrison_dsl.ir.expr import constant, op
+from garrison_dsl.ir.kernels import Pin
+from garrison_dsl.passes.schedule import resources
+from garrison_dsl.passes.schedule.costs import estimate
+from garrison_dsl.passes.schedule.planner import Planner, pins_of
+from garrison_dsl.passes.schedule.problem import Problem, launched, problem_of
+from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS
+from garrison_dsl.plan.resources import TMEM_COLUMNS
+from garrison_dsl.plan.results import Packed, Rejection, Scheduled, TensorCores, extend
+from garrison_dsl.plan.tiling import WARP, WARPGROUP, Estimate, Tiling
+
+BLOCK_MS = (8, 16, 32, 64, 128, 256)
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
+MOST_STAGES = 8
+FEWEST_STAGES, QUEUE_US = 4, 0.9  # beyond the fewest, a pipeline has as many stages as DRAM fills in this time
+
+
+class TensorCorePlanner(Planner):
+    summary = "prepared weights, decoded in registers, on tensor cores"
+
+    def candidates(self, plan: Packed) -> Scheduled:
+        cores, pins, fit, dropped = resources.cores_of(plan), pins_of(plan), [], []
+        for shape in _shapes(plan, cores, _block_k(plan, cores, pins.get("block_k"))):
+            tiling = replace(shape, stages=pins["stages"].value if "stages" in pins else _stages(plan, shape))
+            if why := _why_unfit(plan, tiling):
+                dropped.append((tiling, why))
+            else:
+                fit.append(tiling)
+        fit, rejections = _meet_pins(plan, fit, dropped, pins), (Rejection(str(each), why) for each, why in dropped)
+        return extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=tuple(rejections))
+
+    def choose(self, plan: Scheduled) -> Scheduled:
+        cores, pin = resources.cores_of(plan), pins_of(plan).get("split_k")
+        splits = (pin.value,) if pin else SPLITS
+        ranking = _rank(problem_of(plan, cores), plan.candidates, splits, cores.instructions, plan.request.target)
+        return replace(plan, tiling=ranking[0][0], ranking=ranking)
+
+    def template(self, tiling: Tiling) -> str:
+        return "cuda.gemm"
+
+    def instruction(self, plan: Scheduled) -> str:
+        return resources.cores_of(plan).instruction_of(plan.tiling).opcode(plan.tiling.block_m)
+
+
+@lru_cache(maxsize=512)
+def _rank(
+    problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target
+) -> tuple[tuple[Tiling, Estimate], ...]:
+    instructions: dict[str | None, Instruction] = {instruction.family: instruction for instruction in offered}
+    ranking, lowest = [], min(tiling.block_m for tiling in fit)
+    for tiling in fit:
+        tiles, seen = problem.tiles(tiling), set()
+        if tiling.block_m > lowest and tiling.block_m >= 4 * max(problem.rows + 2 * problem.spread, 4):
+            continue
+        for split_k in splits:
+            launch = launched(problem, tiling, split_k, target)
+            outcome = min(launch.ctas, tiles % launch.ctas * split_k), split_k > 1 and problem.deals_runs
+            if outcome not in seen and (split_k <= problem.steps or len(splits) == 1):
+                seen.add(outcome)
+                ranking.append((launch, estimate(problem, launch, instructions[tiling.family], target)))
+    return tuple(sorted(ranking, key=lambda entry: entry[1].microseconds))
+
+
+def _why_unfit(plan: Packed, tiling: Tiling) -> str | None:
+    encoding, registers = resources.cores_of(plan).encoding, resources.registers(plan, tiling)
+    if (size := resources.shared_memory(plan, tiling).bytes) > (room := _shared_room(plan, tiling)):
+        return f"shared memory: needs {size} bytes, and a CTA has {room}"
+    if (needed := resources.needed_registers(plan, tiling)) > registers.consumer:
+        return f"registers: needs about {needed}, and a thread has {registers.consumer}"
+    if (widest := resources.widest_instruction(plan, tiling)) > registers.at_launch:
+        return f"registers: one instruction needs {widest}, and a thread starts with {registers.at_launch}"
+    if (tmem := resources.tensor_memory(plan, tiling)) and tmem.allocated > TMEM_COLUMNS:
+        return f"tensor memory: needs {tmem.allocated} columns, and a CTA has {TMEM_COLUMNS}"
+    if not 2 <= tiling.stages <= 32:
+        return "stages: the pipeline needs 2 to 32"
+    if tiling.k_slices > 1 and (tiling.stages % tiling.k_slices or tiling.stages < 2 * tiling.k_slices):
+        return "sliced-K: each slice needs the same number of stages, and at least two"
+    if encoding and tiling.block_n % constant(encoding.run):
+        return f"output scales: {constant(encoding.run)} columns share one"
+    return None
+
+
+def _shared_room(plan: Packed, tiling: Tiling) -> int:
+    return plan.request.target.shared_bytes // tiling.ctas_per_sm - KIB
+
+
+def _stages(plan: Packed, tiling: Tiling) -> int:
+    """As many as fit and are useful, in a multiple of the K slices."""
+    one, two = (resources.shared_memory(plan, replace(tiling, stages=stages)).bytes for stages in (1, 2))
+    most = min((_shared_room(plan, tiling) - one) // (two - one) + 1, _useful_stages(plan, tiling))
+    return max(most // tiling.k_slices * tiling.k_slices, 2)
+
+
+def _useful_stages(plan: Packed, tiling: Tiling) -> int:
+    """With more weights in flight than DRAM's latency calls for, some CTAs starve the others and all end late."""
+    target = plan.request.target
+    in_flight = (
+        tiling.ctas_per_sm * tiling.block_n // PACKED_ROWS * sum(packing.packed_tile_bytes for packing in plan.packings)
+    )
+    enough = FEWEST_STAGES + int(QUEUE_US * target.dram_bytes_per_us / target.sm_count / in_flight)
+    return max(min(enough, MOST_STAGES) if tiling.block_m <= 64 else MOST_STAGES, 3 * tiling.k_slices)
+
+
+def _shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
+    """Every tiling that is worth a look, with its number of stages still open."""
+    target, in_tmem = plan.request.target, cores.instruction.uses_tensor_memory
+    mma_tiles, block_ms = (2,) if cores.transposed or in_tmem else (1, 2), BLOCK_MS[1:] if in_tmem else BLOCK_MS
+    one_table = len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
+    tables = (False, True) if one_table else (False,)
+    for instruction, block_m, groups, tiles in itertools.product(cores.instructions, block_ms, (1, 2, 4), mma_tiles):
+        # More warps hide more latency. They come from other CTAs, or from K slices within one.
+        crowds = [(1, 1)]
+        if not in_tmem:
+            crowds += [(ctas_per_sm, 1) for ctas_per_sm in (2, 3, 4)]
+            crowds += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles == mma_tiles[0]]
+        for (ctas_per_sm, k_slices), pair_table in itertools.product(crowds, tables):
+            tiling = Tiling(
+                block_m=block_m,
+                block_n=PACKED_ROWS * groups * tiles,
+                block_k=block_k,
+                consumers=WARPGROUP * groups * k_slices,
+                producers=WARP * resources.producer_warps(plan, block_m),
+                family=instruction.family,
+                ctas_per_sm=ctas_per_sm,
+                pair_table=pair_table,
+                k_slices=k_slices,
+            )
+            # Registers move between whole warpgroups only. Three such CTAs start with so few that they spill.
+            cramped = resources.needed_registers(plan, tiling) > resources.registers(plan, tiling).consumer
+            if cramped and target.has_setmaxnreg and ctas_per_sm < 3:
+                tiling = replace(tiling, producers=WARPGROUP)
+            if tiling.threads * ctas_per_sm <= target.threads:
+                yield tiling
+
+
+def _block_k(plan: Packed, cores: TensorCores, pin: Pin | None) -> int:
+    """How much of the sum is decoded at a time. A stage always holds a whole K tile."""
+    instruction, name, target = cores.instruction, plan.request.kernel.name, plan.request.target.name
+    step = HALF_K_TILE if cores.transposed else instruction.k
+    possible = [depth for depth in range(step, K_TILE + 1, step) if K_TILE % depth == 0]
+    if pin is None or pin.value in possible:
+        return pin.value if pin else HALF_K_TILE
+    if pin.value % instruction.k:
+        why = f"is not a multiple of {instruction.k}, the K of the {instruction.shape()} instruction that '{name}' uses"
+    else:
+        why = f"does not divide a stage of {K_TILE} into parts that '{name}' can decode"
+    below, above = (
+        [depth for depth in possible if depth < pin.value],
+        [depth for depth in possible if depth > pin.value],
+    )
+    nearest = " or ".join(map(str, below[-1:] + above[:1]))
+    raise error(f"block_k = {pin.value} {why} on {target}", f"use {nearest}, or remove the pin", pin.span)
+
+
+def _meet_pins(
+    plan: Packed, fit: list[Tiling], dropped: list[tuple[Tiling, str]], pins: dict[str, Pin]
+) -> list[Tiling]:
+    where = f"'{plan.request.kernel.name}' on {plan.request.target.name}"
+    if not fit:
+        why = dropped[0][1]
+        raise error(
+            f"no tiling of {where} fits: {why}",
+            "change or remove the pin",
+            pins["stages"].span if "stages" in pins else None,
+        )
+    for name, pin in pins.items():
+        if name in ("stages", "split_k"):
+            steps = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE))
+            if name == "split_k" and pin.value > steps:
+                message = f"split_k = {pin.value} is more than the {steps} K tiles of {K_TILE} in the sum of {where}"
+                raise error(message, f"use at most {steps}, or remove the pin", pin.span)
+            continue
+        possible = sorted({getattr(tiling, name) for tiling in fit})
+        dropped = [(tiling, why) for tiling, why in dropped if getattr(tiling, name) == pin.value]
+        if pin.value not in possible:
+            message = f"{name} = {pin.value} cannot be met by {where}" + (f" ({dropped[0][1]})" if dropped else "")
+            raise error(message, f"use one of {', '.join(map(str, possible))}, or remove the pin", pin.span)
+        fit = [tiling for tiling in fit if getattr(tiling, name) == pin.value]
+    return fit

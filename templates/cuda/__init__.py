@@ -1,0 +1,1 @@
+"""The CUDA kernels: the tensor-core GEMM with its components, and the SIMT fallback."""

@@ -1,0 +1,31 @@
+"""Which component serves each value of a plan. A new loader, row map or MMA family is one more entry here."""
+
+from __future__ import annotations
+
+from garrison_dsl.plan.stages import TensorCoreStage
+from garrison_dsl.templates.cuda.grouped_rows import GatheredRows, RaggedRows
+from garrison_dsl.templates.cuda.loaders import ComputingLoader, CpAsyncLoader, Loader, ScaleLoader, TmaLoader
+from garrison_dsl.templates.cuda.mma import Mma
+from garrison_dsl.templates.cuda.mma_sync import MmaSync
+from garrison_dsl.templates.cuda.rows import DenseRows, RowMap
+from garrison_dsl.templates.cuda.tcgen05 import Tcgen05
+from garrison_dsl.templates.cuda.wgmma import Wgmma
+from garrison_dsl.templates.cuda.wgmma_promoting import PromotingWgmma
+
+_LOADERS = {"TMA": TmaLoader, "bulk copy": TmaLoader, "cp.async": CpAsyncLoader, "plain loads": ComputingLoader}
+_ROW_MAPS = {"flat": DenseRows, "batched": DenseRows, "ragged": RaggedRows, "gathered": GatheredRows}
+_FAMILIES = {"mma": MmaSync, "wgmma": Wgmma, "tcgen05": Tcgen05}
+
+
+def loaders_for(stage: TensorCoreStage) -> list[type[Loader]]:
+    """Operands that are copied in the same way share a loader, and so its arrival."""
+    loaders: list[type[Loader]] = [_LOADERS[operand.copy] for operand in (stage.products[0].b, stage.a)]
+    return list(dict.fromkeys([*loaders, ScaleLoader] if stage.a.scales else loaders))
+
+
+def row_map_for(stage: TensorCoreStage) -> type[RowMap]:
+    return _ROW_MAPS[stage.matrices.kind]
+
+
+def mma_for(stage: TensorCoreStage) -> type[Mma]:
+    return PromotingWgmma if stage.parts else _FAMILIES[stage.instruction.family]

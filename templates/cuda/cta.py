@@ -1,0 +1,96 @@
+"""What every component of the tensor-core kernel is given: the stage, the shared buffers and the thread's place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from garrison_dsl.plan.launch import TensorMap
+from garrison_dsl.plan.operands import CHUNK_BYTES, SWIZZLE_BYTES
+from garrison_dsl.plan.stages import TensorCoreStage
+from garrison_dsl.plan.tiling import WARP, WARPGROUP, Tiling
+from garrison_dsl.templates.compat import Buffer, BufferLoad, PrimExpr, T
+from garrison_dsl.templates.cuda import ptx
+from garrison_dsl.templates.declarations import Index, let
+from garrison_dsl.templates.scope import Scope
+
+BOX_CHUNKS = SWIZZLE_BYTES // CHUNK_BYTES
+INSTRUCTION_CHUNKS = 2  # every MMA reads 32 bytes of a row
+_BOOKKEEPING_REGISTERS = 40
+
+
+@dataclass(frozen=True)
+class Cta:
+    """`tid` and `warp` count from the first thread of the role, and for a consumer from that of its K slice."""
+
+    scope: Scope
+    stage: TensorCoreStage
+    smem: dict[str, Buffer]
+    block: Index
+    tid: Index
+    warp: Index
+    lane: Index
+    a_map: PrimExpr | None  # A's tensor map, if TMA loads it
+    k_slice: Index = 0
+    warpgroup: Index = 0
+    warp_in_group: Index = 0
+
+    @staticmethod
+    def enter(scope: Scope, stage: TensorCoreStage, block: Index, tid: Index) -> Cta:
+        scope.headers.append("garrison/fixup.h")
+        warp = warp_uniform("warp", tid // WARP)
+        a_map = next((_tensor_map(scope, each) for each in scope.program.tensor_maps), None)
+        return Cta(scope, stage, scope.place(stage.smem), block, tid, warp, let("lane", tid % WARP), a_map)
+
+    def as_producer(self) -> Cta:
+        warp = let("producer", self.warp - self.tiling.consumers // WARP) if self.stage.producer_warps > 1 else 0
+        return replace(self, warp=warp, tid=let("producer_tid", warp * WARP + self.lane))
+
+    def as_consumer(self) -> Cta:
+        tiling, cta = self.tiling, self
+        if tiling.k_slices > 1:
+            warps = tiling.slice_threads // WARP
+            warp, tid = let("slice_warp", self.warp % warps), let("slice_tid", self.tid % tiling.slice_threads)
+            cta = replace(self, warp=warp, tid=tid, k_slice=let("k_slice", self.warp // warps))
+        if tiling.warpgroups == 1:
+            return replace(cta, warp_in_group=cta.warp)
+        warps = WARPGROUP // WARP
+        return replace(
+            cta, warpgroup=let("warpgroup", cta.warp // warps), warp_in_group=let("warp_in_group", cta.warp % warps)
+        )
+
+    def after_main_loop(self) -> Cta:
+        """What is computed from this lane number cannot be hoisted above the main loop, where it would spill."""
+        return replace(self, lane=let("late_lane", ptx.fence_value(self.lane)))
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.stage.tiling
+
+    @property
+    def spare_registers(self) -> int:
+        """About how many a consumer has beside its accumulators, outside the main loop."""
+        return self.stage.registers.consumer - self.stage.accumulators - _BOOKKEEPING_REGISTERS
+
+    def acc_index(self, tile: Index, band: Index, column: Index = 0, row: Index = 0) -> Index:
+        """A thread holds two columns of an MMA tile, and two rows of each band of eight."""
+        return tile * (self.tiling.block_m // 2) + band * 4 + column * 2 + row
+
+    def a_chunk(self, stage: Index, box: Index, row: Index, chunk: Index, swizzle: Index = 0) -> BufferLoad:
+        """The start of 16 bytes of A. A thread's own access passes its row, modulo 8, as the `swizzle`."""
+        place = chunk if isinstance(swizzle, int) and swizzle == 0 else chunk ^ swizzle
+        return self.smem["a_smem"][stage, box, row, place * self.stage.a.chunk_values]
+
+
+def _tensor_map(scope: Scope, matrix: TensorMap) -> PrimExpr:
+    """TileLang turns this into a parameter, which the launcher encodes as `matrix` says."""
+    by_name = {each.name: scope.parameters[each.key] for each in scope.program.parameters}
+    shape, strides = (matrix.columns, by_name[matrix.rows]), (matrix.element_bytes, matrix.row_bytes)
+    box, steps = (SWIZZLE_BYTES // matrix.element_bytes, by_name[matrix.box_rows]), (1, 1)
+    unsigned, rank, modes = matrix.element_bytes - 1, 2, (0, 3, 2, 0)  # as `GqKernel::describe` names them
+    tensor = by_name[matrix.tensor].data
+    return let("a_map", T.create_tma_descriptor(unsigned, rank, tensor, *shape, *strides, *box, *steps, *modes))
+
+
+def warp_uniform(name: str, value: Index) -> Index:
+    """Broadcast a value from lane 0. The shuffle shows ptxas that it can stay in a uniform register."""
+    return let(name, ptx.shfl_sync(value, 0))

@@ -1,0 +1,75 @@
+"""The tensor-core GEMM: persistent and warp-specialized, with producers that fill a pipeline for the consumers."""
+
+from __future__ import annotations
+
+from garrison_dsl.plan.stages import TensorCoreStage
+from garrison_dsl.plan.tiling import WARP
+from garrison_dsl.templates import intrinsics as ops
+from garrison_dsl.templates.compat import T
+from garrison_dsl.templates.cuda import ptx
+from garrison_dsl.templates.cuda.components import loaders_for, mma_for, row_map_for
+from garrison_dsl.templates.cuda.cta import Cta
+from garrison_dsl.templates.cuda.epilogue import Epilogue
+from garrison_dsl.templates.cuda.fixup import StreamKFixup, add_k_slices
+from garrison_dsl.templates.cuda.pipeline import Pipeline
+from garrison_dsl.templates.cuda.scheduler import TileScheduler
+from garrison_dsl.templates.declarations import Index
+from garrison_dsl.templates.scope import Scope
+
+
+@T.macro
+def kernel(scope: Scope, stage: TensorCoreStage, block: Index, tid: Index) -> None:
+    T.annotate_min_blocks_per_sm(stage.tiling.ctas_per_sm)
+    cta = Cta.enter(scope, stage, block, tid)
+    pipeline = Pipeline(cta)
+    mma_for(stage).set_up(cta)
+    pipeline.init(sum([each.arrivals(stage) for each in loaders_for(stage)]), mma_for(stage).arrivals(stage))
+    scheduler = TileScheduler(cta, row_map_for(stage)(cta))
+    ops.sync_block()
+    if cta.warp >= stage.tiling.consumers // WARP:
+        if stage.registers.are_moved:
+            ptx.setmaxnreg_dec(stage.registers.producer)
+        if cta.warp < stage.tiling.consumers // WARP + stage.producer_warps:
+            produce(cta.as_producer(), scheduler, pipeline)
+    else:
+        if stage.registers.are_moved:
+            ptx.setmaxnreg_inc(stage.registers.consumer)
+        consume(cta.as_consumer(), scheduler, pipeline)
+
+
+@T.macro
+def produce(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> None:
+    stages, units = pipeline.producer(), scheduler.units()
+    loaders = [loader(cta, scheduler.row_map, pipeline) for loader in loaders_for(cta.stage)]
+    while units.remain():
+        unit = units.next()
+        if unit.rows.valid != 0:
+            for loader in loaders:
+                loader.begin(unit)
+            for i in T.serial(unit.k_tiles):
+                k_tile = unit.k_tile(i)
+                for loader in loaders:
+                    loader.prefetch(unit, i, k_tile)
+                stage = stages.acquire()
+                for loader in loaders:
+                    loader.load(unit, stage, k_tile)
+                ptx.bar_warp_sync()
+        units.finish()
+    for loader in loaders:
+        loader.finish()
+
+
+@T.macro
+def consume(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> None:
+    mma, units = mma_for(cta.stage)(cta, pipeline), scheduler.units()
+    while units.remain():
+        unit = units.next()
+        # What the epilogue reads for its columns is cold. Where registers allow, it is fetched during the first load.
+        early = Epilogue(cta, scheduler.row_map, unit, mma.acc) if mma.has_spare_registers else None
+        mma.multiply(unit)
+        add_k_slices(cta, mma.acc)
+        if cta.k_slice == 0:  # noqa: SIM102 (the fix-up adds statements, so it cannot stand inside an `and`)
+            if StreamKFixup(cta, scheduler, mma.acc).exchange(unit):
+                (Epilogue(cta.after_main_loop(), scheduler.row_map, unit, mma.acc) if early is None else early).write()
+        units.finish()
+    mma.finish()

@@ -1,0 +1,78 @@
+"""The pipeline between producers and consumers: a full and an empty mbarrier for each stage of shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from garrison_dsl.plan.tiling import WARP
+from garrison_dsl.templates.compat import Buffer, T
+from garrison_dsl.templates.cuda import ptx
+from garrison_dsl.templates.cuda.cta import Cta
+from garrison_dsl.templates.declarations import Index, variable
+
+
+class Pipeline:
+    def __init__(self, cta: Cta) -> None:
+        self.cta, self.stages = cta, cta.tiling.stages
+        self.full, self.empty = cta.smem["mbar_full"], cta.smem["mbar_empty"]
+        self.uses_async_proxy = any(
+            each.copy in ("TMA", "bulk copy") for each in (cta.stage.a, cta.stage.products[0].b)
+        )
+
+    @T.inline
+    def init(self, full_arrivals: int, empty_arrivals: int) -> None:
+        """A barrier of the whole CTA must follow."""
+        if self.cta.tid == WARP:
+            for stage in T.unroll(self.stages):
+                ptx.mbarrier_init(self.full[stage], full_arrivals)
+                ptx.mbarrier_init(self.empty[stage], empty_arrivals)
+            if self.uses_async_proxy:
+                ptx.fence_proxy_async()
+
+    def producer(self) -> PipelineEnd:
+        """Every stage starts out empty, so the first waits are for the phase before the first, and pass at once."""
+        return PipelineEnd(self.empty, self.stages, first=0, stride=1, phase=1)
+
+    def consumer(self, cta: Cta, releasing_lanes: int) -> Consumer:
+        return Consumer(self, cta, releasing_lanes)
+
+
+class PipelineEnd:
+    """A role's place in the pipeline. It takes every `stride`th stage, and its phase flips each time that it wraps."""
+
+    def __init__(self, mbarriers: Buffer, stages: int, first: Index, stride: int, phase: int) -> None:
+        self._mbarriers, self._stages, self._stride = mbarriers, stages, stride
+        self._stage, self._phase = variable("next_stage", first), variable("next_phase", phase)
+
+    @T.inline
+    def acquire(self) -> Index:
+        """Wait for the next stage."""
+        stage = self._stage[0]
+        phase = self._phase[0]
+        wraps = stage >= self._stages - self._stride
+        self._stage[0] = T.Select(wraps, stage - self._stages, stage) + self._stride
+        self._phase[0] = T.Select(wraps, 1 - phase, phase)
+        ptx.mbarrier_wait(self._mbarriers[stage], phase)
+        return stage
+
+
+class Consumer(PipelineEnd):
+    """Each stage belongs to one K slice, which therefore sees all its phases."""
+
+    def __init__(self, pipeline: Pipeline, cta: Cta, releasing_lanes: int) -> None:
+        super().__init__(pipeline.full, pipeline.stages, cta.k_slice, cta.tiling.k_slices, phase=0)
+        self.pipeline, self._lane, self._releasing_lanes = pipeline, cta.lane, releasing_lanes
+
+    def release(self, stage: Index, wanted: Any = True) -> None:
+        """Without the fence, a load from the stage can still be queued when the next TMA copy overwrites it."""
+        if self.pipeline.uses_async_proxy:
+            ptx.fence_proxy_async()
+        self.release_unfenced(stage, wanted)
+
+    @T.inline
+    def release_unfenced(self, stage: Index, wanted: Any = True) -> None:
+        """For a stage whose loads are known to have landed."""
+        if self._releasing_lanes < WARP:
+            ptx.bar_warp_sync()
+        if (self._releasing_lanes == WARP or self._lane < self._releasing_lanes) and wanted:
+            ptx.mbarrier_arrive(self.pipeline.empty[stage])

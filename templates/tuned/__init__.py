@@ -1,1 +1,0 @@
-"""The tuned CUDA template: producer warps fill a ring of stages, and consumer warpgroups decode and multiply."""
