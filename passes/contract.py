@@ -58,10 +58,10 @@ def verify(plan: Contracted) -> None:
 def describe(plan: Contracted) -> list[str]:
     lines = [f"let {show_elementwise(let)}" for let in plan.lets]
     if plan.gemms:
-        lines += [f"rows: {_show_axes(*plan.rows) or 'one'}", f"column: {_show_axes(plan.column)}"]
+        lines += [f"M: {_show_axes(*plan.rows) or 'one'}", f"N: {_show_axes(plan.column)}"]
     for number, gemm in enumerate(plan.gemms):
         lines.append(f"acc{number}: sum over {_show_axes(gemm.axis)}")
-        lines += [f"  row operand: {show(gemm.a_operand)}", f"  column operand: {show(gemm.b_operand)}"]
+        lines += [f"  A: {show(gemm.a_operand)}", f"  B: {show(gemm.b_operand)}"]
     return [*lines, f"epilogue: {show_elementwise(plan.epilogue)}"]
 
 

@@ -41,8 +41,8 @@ def verify(plan: Factored) -> None:
 def describe(plan: Factored) -> list[str]:
     lines = []
     for number, operands in enumerate(zip(plan.a_operands, plan.b_operands)):
-        for side, operand in zip(("row", "column"), operands):
-            lines.append(f"acc{number} {side} operand, along {operand.along.name}:")
+        for side, operand in zip("AB", operands):
+            lines.append(f"acc{number} {side}, along {operand.along.name}:")
             lines += [f"  {line}" for line in _describe_operand(operand)]
     return lines
 
@@ -58,9 +58,9 @@ def _describe_operand(operand: Operand) -> Iterator[str]:
         parts = [("zero", form.zero), *(("scale", scale) for scale in form.scales), ("offset", form.offset)]
         for role, part in parts:
             if part is not None:
-                yield f"{role}: {show(part)}, grain {group_size(part, operand.along) or 'whole'}"
-    yield from (f"scale: {show(factor)}, grain whole" for factor in operand.late)
-    yield from (f"constant along the sum: {show(factor)}" for factor in operand.outer)
+                yield f"{role}: {show(part)}, group size {group_size(part, operand.along) or 'whole axis'}"
+    yield from (f"scale: {show(factor)}, group size whole axis" for factor in operand.late)
+    yield from (f"constant along K: {show(factor)}" for factor in operand.outer)
 
 
 def is_coarse(expr: Expr, axis: Axis) -> bool:

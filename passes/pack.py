@@ -36,12 +36,12 @@ def describe(plan: Packed) -> list[str]:
         bits = packing.packed_tile_bytes * 8 / (PACKED_ROWS * K_TILE)
         size = f"{packing.packed_tile_bytes} bytes, {bits:g} bits each"
         lines.append(f"acc{number}: packed tiles of {PACKED_ROWS} x {K_TILE} in {size}")
-        lines.append(f"  (K tile, row block, matrix) -> packed tile: {packing.tiles}")
+        lines.append(f"  (K tile, N tile, matrix) -> packed tile: {packing.tiles}")
         lines.append(f"  (lane, code) -> row + {WARP_ROWS} * k: {packing.elements}")
         lines.append(f"  words in a thread's loads: {', '.join(map(str, packing.pieces))}")
         for index, (field, offset) in enumerate(zip(recipe.group_fields, packing.field_offsets)):
-            lines.append(f"  field{index}: at byte {offset}, {field.owners} shares of {field.thread_bytes} bytes")
-    return lines or ["operands are read in place"]
+            lines.append(f"  field{index}: at byte {offset}, {field.owners} entries of {field.thread_bytes} bytes")
+    return lines or ["operands are read as stored"]
 
 
 def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) -> Packing:

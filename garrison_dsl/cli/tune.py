@@ -63,7 +63,7 @@ def _tune(arguments: argparse.Namespace) -> bool:
     trial = Trial(machine, replace(request, target=machine.target))
     plan, name = trial.plan(), request.kernel.name
     if plan.tensor_cores is None:
-        raise error(f"'{name}' does not take the tuned path", "`garrison explain` says why")
+        raise error(f"'{name}' does not take the tensor-core kernel", "`garrison explain` says why")
     key = records.Key.of(machine.name, plan)
     if arguments.replay:
         only = [tiling for record in records.read(arguments.replay) if (tiling := record.tiling_for(plan))]

@@ -46,7 +46,7 @@ def load(program: Program, source: DeviceSource, arch: int) -> Callable[..., Non
     if arch not in ARCHITECTURES:
         raise error(f"architecture {arch} cannot be emulated", f"choose one of {', '.join(map(str, ARCHITECTURES))}")
     if not 1 <= program.threads <= _MOST_THREADS:
-        raise _fault(program, f"a block cannot have {program.threads} threads")
+        raise _fault(program, f"a CTA cannot have {program.threads} threads")
     runtime = _runtime()
     library = ctypes.CDLL(str(kernel_library(source, arch, program.fuses_multiply_add)))
     return _Kernel(program, source, runtime, ctypes.cast(library[THREAD_SYMBOL], ctypes.c_void_p))
@@ -70,7 +70,7 @@ class _Kernel:
         """`reverse` turns round the order of blocks, warps and lanes."""
         program = self.program
         if len(values) != len(program.parameters) + 1:
-            wanted = ", ".join([*(parameter.name for parameter in program.parameters), "the number of blocks"])
+            wanted = ", ".join([*(parameter.name for parameter in program.parameters), "the number of CTAs"])
             raise error(f"{program.name} was given {len(values)} values", f"pass {wanted}")
         given = list(zip(program.parameters, values))
         scalars = {each.name: _scalar(each, value) for each, value in given if each.dtype != "tensor"}
@@ -99,7 +99,7 @@ class _Kernel:
         with _ONE_LAUNCH_AT_A_TIME:
             failure = self.runtime(ctypes.byref(launch), ctypes.byref(block))
         if failure:
-            raise _fault(program, f"block {block.value}: {failure.decode()}")
+            raise _fault(program, f"CTA {block.value}: {failure.decode()}")
 
 
 def _scalar(parameter: Parameter, value: Any) -> Any:

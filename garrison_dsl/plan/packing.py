@@ -88,7 +88,7 @@ class Packing:
     pieces: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
     field_offsets: tuple[int, ...]
     packed_tile_bytes: int
-    tiles: Layout  # (K tile, row block, matrix) to the number of a packed tile
+    tiles: Layout  # (K tile, N tile, matrix) to the number of a packed tile
 
     @property
     def bytes(self) -> int:

@@ -18,7 +18,7 @@ from garrison_dsl.plan.tiling import Tiling
 
 Derived = dict[Size, Expr]  # each value may use the keys before it
 
-GRID, SPLIT_K = Size("$blocks"), Size("$split_k")
+GRID, SPLIT_K = Size("$blocks"), Size("$split_k")  # export manifests store the grid under this name
 ROWS, TILE_ROWS, M_TILES = Size("$rows"), Size("$tile_rows"), Size("$m_tiles")
 BATCH_ROWS, BATCH_TILES, SORT_TRIPS = Size("$batch_rows"), Size("$batch_tiles"), Size("$sort_trips")
 WHOLE_TILES, PEERS, GRANULE, GRANULES = Size("$whole_tiles"), Size("$peers"), Size("$granule"), Size("$granules")

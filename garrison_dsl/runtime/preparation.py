@@ -92,7 +92,7 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
         if alike and not packs.faults & plans.preparation(wanted).overflow_faults:
             read = keys_of(plans.emitted(wanted).launches.run)
             if lost := {key for key in read if key.partition(".")[0] == name} - values_of(name, shared).keys():
-                why = f"this kernel reads {min(lost)} in place, and only its packed form was kept"
+                why = f"this kernel reads {min(lost)} as stored, and only its packed form was kept"
                 break
             return replace(packs, request=wanted, sources=frozenset([name]))
         why = (

@@ -51,7 +51,7 @@ PAIRS = (
     _linear("NVFP4 x NVFP4", "nvfp4", "nvfp4"),
 )
 FEATURES = (
-    _linear("read in place", "bfloat16", "gptq_act", in_place=True),
+    _linear("read as stored", "bfloat16", "gptq_act", in_place=True),
     _linear("act-order", "float16", "gptq_act"),
     _linear("quantized output", "bfloat16", "mxfp4", "mxfp8"),
     Case(
@@ -70,7 +70,7 @@ FEATURES = (
           y[m, n] = sum[k](x[token[m], k] * w[segment(offsets, m), n, k]) }""",
     ),
     Case(
-        "routed rows",
+        "gathered rows",
         """(x: float16[T, K], ids: int32[T, J], w: mlx[E, N, K]) -> y: float32[T, J, N] {
           y[t, j, n] = sum[k](x[t, k] * w[ids[t, j], n, k]) }""",
     ),

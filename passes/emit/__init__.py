@@ -55,9 +55,7 @@ def describe(plan: Emitted) -> list[str]:
 
 def describe_launch(verb: str, launch: Launch) -> list[str]:
     program, stage = launch.program, launch.program.stage
-    lines = [
-        f"{verb} {program.name}: template {stage.template}, {show(launch.grid)} blocks of {program.threads} threads"
-    ]
+    lines = [f"{verb} {program.name}: template {stage.template}, {show(launch.grid)} CTAs of {program.threads} threads"]
     for each in program.parameters:
         if each.dtype == "tensor":
             shape = f"[{show_all(each.shape)}]" if each.shape else ""

@@ -37,7 +37,7 @@ def lower_bound(plan: Packed, tiling: Tiling | None = None) -> Estimate:
     times["DRAM"] = weight_bytes / (target.dram_bytes_per_us * HEADROOM)
     if tiling and tiling.ctas:
         busy = min(target.sm_count, tiling.ctas, problem.tiles(tile) * tiling.split_k)
-        times["too few blocks"] = max(step_us.values()) * steps / busy
+        times["too few CTAs"] = max(step_us.values()) * steps / busy
     times["launch"] = LAUNCH_US
     limit = max(times, key=times.__getitem__)
     return Estimate(times[limit] + LAUNCH_US * (limit != "launch"), limit)

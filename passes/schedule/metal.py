@@ -129,14 +129,14 @@ def _gemm_faults(tiling: Tiling, target: Target) -> Iterator[_Fault]:
     # TileLang pads each array by 16 bytes.
     if (size := 4 * simdgroup_floats(tiling) + 16) > target.shared_bytes:
         largest = sorted(("block_m", "block_n", "block_k"), key=lambda setting: -getattr(tiling, setting))
-        yield _Fault(f"shared memory: needs {size} bytes, and a block has {target.shared_bytes}", tuple(largest))
+        yield _Fault(f"shared memory: needs {size} bytes, and a threadgroup has {target.shared_bytes}", tuple(largest))
     if tiling.block_k > SIMDGROUP_LONGEST_BLOCK_K:
         yield _Fault(f"needs a block_k of at most {SIMDGROUP_LONGEST_BLOCK_K} to keep the error bound", ("block_k",))
     if simdgroup_share(tiling) is None:
         why = f"{tiling.threads // WARP} simdgroups cannot share a {tiling.block_m} x {tiling.block_n} tile evenly"
         yield _Fault(why, ("threads", "block_n", "block_m"))
     if (sums := tiling.block_m * tiling.block_n // tiling.threads) > MOST_VALUES:
-        why = f"registers: a thread would hold {sums} sums, and can hold {MOST_VALUES}"
+        why = f"registers: a thread would hold {sums} accumulators, and can hold {MOST_VALUES}"
         yield _Fault(why, ("threads", "block_n", "block_m"))
 
 

@@ -155,7 +155,7 @@ def _block_k(plan: Packed, cores: TensorCores, pin: Pin | None) -> int:
     if pin.value % instruction.k:
         why = f"is not a multiple of {instruction.k}, the K of the {instruction.shape()} instruction that '{name}' uses"
     else:
-        why = f"does not divide a stage of {K_TILE} into parts that '{name}' can decode"
+        why = f"does not divide a K tile of {K_TILE} into parts that '{name}' can decode"
     below, above = (
         [depth for depth in possible if depth < pin.value],
         [depth for depth in possible if depth > pin.value],

@@ -129,7 +129,7 @@ def _check_operands(plan: Factored) -> None:
         raise Unfit(f"the B operand reads '{min(computed)}', which is computed on each call and so cannot be packed")
     if missing := sorted(needed - request.prepared):
         call = ", ".join(f"{name}={name}" for name in missing)
-        raise Unfit(f"'{missing[0]}' is not prepared, so it is read in place; kernel.prepare({call}) packs it")
+        raise Unfit(f"'{missing[0]}' is not prepared, so it is read as stored; kernel.prepare({call}) packs it")
     if request.too_large:
         raise Unfit(request.too_large)
     if request.trust == "nothing":

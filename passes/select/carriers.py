@@ -81,13 +81,15 @@ def _inner_scales(plan: Factored) -> list[tuple[Expr, int]]:
     """The scales that vary along the sum, each with its grain within a stage."""
     row, scales = plan.a_operands[0], []
     if plan.b_operands[0].along == plan.column:
-        raise Unfit("the column operand's scales are shared along the column, not along the sum")
+        raise Unfit("the B operand's scales are shared along N, not along K")
     for operand in (row, *plan.b_operands):
         form = operand.form
         if form is None or core_values(operand) is None:
-            raise Unfit("the column operand has no core of at most 8 bits")
+            raise Unfit("the B operand has no core of at most 8 bits")
         if form.offset is not None or (operand is row and form.zero is not None):
-            raise Unfit(f"{show(form.offset or form.zero or Int(0))} is added, so it cannot be applied to partial sums")
+            raise Unfit(
+                f"{show(form.offset or form.zero or Int(0))} is added, so it cannot be applied to partial accumulators"
+            )
         if form.zero is not None and group_size(form.zero, operand.along) % 16:
             raise Unfit(f"the zero point {show(form.zero)} changes within a register")
         scales += [(scale, math.gcd(group_size(scale, operand.along), K_TILE)) for scale in form.scales]
@@ -134,7 +136,7 @@ def _wide(plan: Factored) -> Choice:
         if not contains_type(carrier, slot.type):
             raise Unfit(f"'{slot.tensor}' is a plain {slot.type} argument, which a {carrier} instruction would narrow")
     if carrier == FLOAT16 and not _fits_float16(row):
-        raise Unfit(f"the row operand {show(row.value)} could overflow float16, which a plain argument requires")
+        raise Unfit(f"the A operand {show(row.value)} could overflow float16, which a plain argument requires")
     offered = plan.request.target.instructions
     return Choice(next(each for each in offered if each.a_type == carrier), row.value)
 

@@ -62,7 +62,7 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
     row, depth = (summed, plan.column) if cores.transposed else (plan.column, summed)
     selectors = cores.matrices.selectors
     matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
-    coordinates = Coordinates(Axis("row", row.extent), Axis("depth", depth.extent), matrix)
+    coordinates = Coordinates(Axis("row", row.extent), Axis("k", depth.extent), matrix)
     names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.depth, **dict(zip(selectors, matrix))}
 
     def rename(expr: Expr) -> Expr:

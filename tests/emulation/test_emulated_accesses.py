@@ -11,7 +11,7 @@ from garrison_dsl.errors import Error
 
 # x has 62 bytes, y has 64, shared memory has 256, and `one` is 1.
 OUTSIDE = {
-    "y[16 * one] = 1;": "block 0: thread 0: an access of 4 bytes at byte 64 of 'y' is outside its 64 bytes",
+    "y[16 * one] = 1;": "CTA 0: thread 0: an access of 4 bytes at byte 64 of 'y' is outside its 64 bytes",
     "y[-one] = 1;": "at byte -4 of 'y'",
     "y[0] = x[31 * one];": "2 bytes at byte 62 of 'x' is outside its 62 bytes",
     "y[0] = ((int*)x)[15];": "4 bytes at byte 60 of 'x'",

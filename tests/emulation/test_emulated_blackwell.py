@@ -60,7 +60,7 @@ MISUSES = {
     "multiply(0, tile, n16);": "columns 0 to 15 of tensor memory, which are not allocated",
     "multiply(columns, tile ^ 1ull << 46, n16);": "version 1",
     "multiply(columns, tile + 8, n16);": "needs a base offset",
-    "multiply(columns, tile, n16 ^ 1 << 4);": "the sums' format",
+    "multiply(columns, tile, n16 ^ 1 << 4);": "the accumulators' format",
     "multiply(columns, tile, n16 | 1 << 7);": "float16 by bfloat16",
     "if (!thread) multiply(columns, tile, n16);": "still in use",
     "if (!thread) multiply(columns, tile, n16), gq_tcgen05_cp(columns + 12, base);": "unfinished instruction uses",

@@ -11,7 +11,7 @@ FAULTS = {
     "gq_cp_async_16(base, x, 64, 1);": "16 bytes at byte 64 of 'x'",
     "gq_cp_async_16(base, x, 8, 1);": "misaligned access: byte 8 of 'x'",
     "gq_cp_async_bulk(base + 16, x, 0, 24, base);": "bulk copy of 24 bytes",
-    "gq_st_shared_b32(base + 256, 0);": "offset 256 is outside the block's 256 bytes",
+    "gq_st_shared_b32(base + 256, 0);": "offset 256 is outside the CTA's 256 bytes",
     "gq_st_shared_b32(0, 0);": "offset -1024 is outside",
     "gq_ld_shared(words, base + 8, 16);": "misaligned access: offset 8",
     "gq_ldmatrix_x4(words, base + 4 * lane);": "thread 1: misaligned access: offset 4",
@@ -51,7 +51,7 @@ def test_an_endless_loop_is_stopped(launch):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ((torch.zeros(4), 1), "pass x, which, the number of blocks"),
+        ((torch.zeros(4), 1), "pass x, which, the number of CTAs"),
         ((torch.zeros(8)[::2], -1, 1), "not a contiguous tensor"),
         ((torch.zeros(8)[1:], -1, 1), "16-byte boundary"),
         ((torch.zeros(4), 1 << 31, 1), "does not fit int32"),

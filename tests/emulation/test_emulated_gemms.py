@@ -59,7 +59,7 @@ def test_a_mistake_changes_the_result(family, edit):
         ((RELEASE, ""), "deadlock: threads 0-127 at the mbarrier at offset 2048; threads 128-159 at the mbarrier"),
         (("s, STAGE);", "s, STAGE + 16);"), "deadlock"),
         ((WAIT_FOR_DATA, ""), "more than its 1 arrivals|without waiting for a bulk copy"),
-        (("(stage >> 4)", "(stage >> 3)"), "outside the block's 2080 bytes"),
+        (("(stage >> 4)", "(stage >> 3)"), "outside the CTA's 2080 bytes"),
     ],
     ids=["no release", "too many bytes expected", "no wait for the box", "wrong shift"],
 )

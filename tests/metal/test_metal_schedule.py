@@ -51,7 +51,7 @@ def test_pins_are_met(pins, kernel):
         ({"block_m": 12}, "block_m", "a multiple of 8"),
         ({"threads": 128, "block_k": 20}, "block_k", "a multiple of 8"),
         ({"block_m": 32, "block_k": 72, "block_n": 32}, "block_k", "at most 64"),
-        ({"block_m": 64, "block_n": 256}, "block_n", "shared memory: needs 65552 bytes, and a block has 32768"),
+        ({"block_m": 64, "block_n": 256}, "block_n", "shared memory: needs 65552 bytes, and a threadgroup has 32768"),
         ({"block_m": 2, "block_k": 48}, "block_k", "32 lanes divide"),
         ({"block_m": 4, "block_n": 64}, "block_n", "64 outputs"),
         ({"block_m": 1, "block_k": 1024}, "block_k", "registers"),
@@ -72,7 +72,7 @@ def test_a_pin_that_cannot_be_met_is_an_error_at_its_place(pins, blamed, why):
 
 def test_a_tile_over_the_budget_is_dropped_with_its_reason():
     text = explained(pinned({"block_k": 256}), M=100)
-    assert "simd_sum" in text and "shared memory: needs 99856 bytes, and a block has 32768" in text
+    assert "simd_sum" in text and "shared memory: needs 99856 bytes, and a threadgroup has 32768" in text
 
 
 @pytest.mark.parametrize(

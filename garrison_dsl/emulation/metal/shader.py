@@ -60,7 +60,7 @@ class _Kernel:
             buffers = (Region * len(regions))(*regions.values())
             launch = _Launch(self._thread, buffers, len(buffers), threads // group_size, group_size, self._reverse)
             if failure := self._runtime(ctypes.byref(launch), ctypes.byref(block)):
-                raise self._fault(f"block {block.value}: {failure.decode()}")
+                raise self._fault(f"threadgroup {block.value}: {failure.decode()}")
 
     def _fault(self, message: str) -> Error:
         fix = "if the tensors have the sizes that the kernel was built for, report this with the spec"

@@ -35,7 +35,7 @@ static int shared_offset(b32 address) { return int(address - shared_base); }
 
 static unsigned char* shared(b32 address, b32 bytes, b32 alignment) {
   if (address < shared_base || b64(address) + bytes > b64(shared_base + launch.shared_bytes))
-    fail("an access of %u bytes at offset %d is outside the block's %lld bytes of shared memory", bytes,
+    fail("an access of %u bytes at offset %d is outside the CTA's %lld bytes of shared memory", bytes,
          shared_offset(address), (long long)launch.shared_bytes);
   if (address & (alignment - 1))
     fail("misaligned access: offset %d of shared memory is no multiple of %u", shared_offset(address), alignment);
@@ -81,7 +81,7 @@ void st_global_packet(b64 address, b128 a) { *static_cast<b128*>(global(address,
 
 void ld_global_polling(b128& d, b64 address) {
   if (++polls[fibers::current] > most_polls)
-    fail("deadlock: spinning on %s, which no earlier block has written", nearest_region(address).name);
+    fail("deadlock: spinning on %s, which no earlier CTA has written", nearest_region(address).name);
   fibers::yield();
   d = *static_cast<b128*>(global(address, 16, 16));
 }

@@ -174,7 +174,7 @@ void cp_async_bulk_tensor(b32 to, b64 map_address, Vector coordinates, b32 barri
   expect_length(coordinates, 2);
   const TensorMap& map = *reinterpret_cast<const TensorMap*>(map_address);
   int64_t first_byte = int(*coordinates.begin()[0]) * map.element_bytes, first_row = int(*coordinates.begin()[1]);
-  if (first_byte % 16) fail("misaligned access: a box starts at byte %lld of its rows", (long long)first_byte);
+  if (first_byte % 16) fail("misaligned access: a TMA box starts at byte %lld of its rows", (long long)first_byte);
   b32 bytes = 128 * map.box_rows;
   shared(to, bytes, 128);
   size_t first = bulk_pieces.size();
@@ -213,7 +213,7 @@ static void check_no_bulk_copy_is_left() {
   for (auto& [address, barrier] : mbarriers)
     for (size_t i = barrier.signalled; i < barrier.signals.size(); ++i)
       if (barrier.signals[i].bytes)
-        fail("the block ended without waiting for a bulk copy, at the mbarrier at offset %d", shared_offset(address));
+        fail("the CTA ended without waiting for a bulk copy, at the mbarrier at offset %d", shared_offset(address));
 }
 
 }  // namespace ptx

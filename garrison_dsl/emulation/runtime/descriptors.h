@@ -60,7 +60,7 @@ struct Multiplication {
     expect(23, 1, is_scaled, "the scales' format");
     expect(24, 5, 128 >> 4, "M / 16");
     expect(31, 1, 0, "its top bit");
-    if (!is_scaled) expect(4, 2, kind == Kind::i8 ? 2 : 1, "the sums' format"), expect(29, 2, 0, "a shift");
+    if (!is_scaled) expect(4, 2, kind == Kind::i8 ? 2 : 1, "the accumulators' format"), expect(29, 2, 0, "a shift");
     int n = field(descriptor, 17, 6) << 3;
     if (n < 8 || n > 256 || (kind == Kind::i8 && n > 8 && n % 16)) fail("this kind of tcgen05.mma has no N of %d", n);
     Type a_type = operand_type(kind, field(descriptor, 7, 3)), b_type = operand_type(kind, field(descriptor, 10, 3));

@@ -63,7 +63,7 @@ static void reset_tensor_memory() {
 }
 
 static void check_no_columns_are_left() {
-  if (!allocations.empty()) fail("the block ended without freeing %u columns of tensor memory", allocations[0].count);
+  if (!allocations.empty()) fail("the CTA ended without freeing %u columns of tensor memory", allocations[0].count);
 }
 
 static Columns allocated(b32 address, b32 count, const char* instruction) {
@@ -108,7 +108,7 @@ void tcgen05_alloc(b32 to, b32 count) {
   ColumnOperands mine = {to, count};
   meet({"tcgen05.alloc"}, ~0u, &mine, [](void* const* all, b32 lanes) {
     auto [to, count] = agreed(all, lanes, "tcgen05.alloc");
-    if (!may_allocate) fail("tcgen05.alloc comes after the block gave up its permit");
+    if (!may_allocate) fail("tcgen05.alloc comes after the CTA gave up its permit");
     if (count < fewest_columns || count & (count - 1)) fail("tcgen05.alloc cannot allocate %u columns", count);
     b32 end = allocations.empty() ? tensor_columns : allocations.back().first;
     if (count > end) fail("deadlock: tcgen05.alloc waits for %u columns, and %u are free", count, end);

@@ -51,7 +51,7 @@ class Traps {
     bool in_a_fiber = pthread_equal(pthread_self(), owner_) && current >= 0;
     if (signal == SIGXCPU && !in_a_fiber) return;
     if (!in_a_fiber) return restore_handlers();  // not ours: the fault repeats and meets its usual handler
-    abandon(signal == SIGXCPU  ? "the block ran past its time limit, perhaps in an endless loop"
+    abandon(signal == SIGXCPU  ? "the CTA ran past its time limit, perhaps in an endless loop"
             : signal == SIGFPE ? "an integer was divided by zero"
                                : "an invalid memory access or trap, in a plain C expression");
   }
