@@ -4,7 +4,7 @@ VENV ?= .venv
 JOBS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel-check floor-check
+.PHONY: refit demo test lint wheel-check floor-check
 
 demo: $(VENV)/.installed
 	$(BIN)/garrison run examples/linear.gq
@@ -22,6 +22,10 @@ wheel-check: $(VENV)/.development
 
 floor-check: $(VENV)/.development
 	$(BIN)/python .ci/check-floors $(VENV)/floors
+
+# MEASURE=--measure first times the tilings again, on the GPU at hand.
+refit: $(VENV)/.development
+	$(BIN)/python -m garrison_dsl.bench.refit $(MEASURE)
 
 # torch goes first, or pip would pick the newest release for TileLang.
 $(VENV)/.installed: pyproject.toml

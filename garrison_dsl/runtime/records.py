@@ -60,7 +60,7 @@ class Record:
         if plan.tensor_cores is None or compiled not in plan.candidates:
             return None
         problem, split_k = problem_of(plan, plan.tensor_cores), self.tiling.split_k
-        return launched(problem, compiled, split_k, plan.request.target) if 1 <= split_k <= problem.steps else None
+        return launched(problem, compiled, split_k, plan.request.target) if 1 <= split_k <= problem.k_tiles else None
 
 
 def dumps(records: list[Record]) -> str:

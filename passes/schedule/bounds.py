@@ -24,16 +24,16 @@ def lower_bound(plan: Packed, tiling: Tiling | None = None) -> Estimate:
     instruction: Instruction = max(offered, key=lambda each: each.macs_per_clock)
     block_m, block_n = (tiling.block_m, tiling.block_n) if tiling else (problem.rows, PACKED_ROWS)
     blobs, tile = block_n // PACKED_ROWS, Tiling(block_m, block_n, K_TILE, 128)
-    steps, row_bytes = problem.tiles(tile) * problem.steps, block_m * K_TILE * instruction.bits // 8
+    steps, row_bytes = problem.tiles(tile) * problem.k_tiles, block_m * K_TILE * instruction.bits // 8
     per_step = {
-        "tensor cores": problem.sums * block_n * block_m * K_TILE / instruction.macs_per_clock,
+        "tensor cores": problem.products * block_n * block_m * K_TILE / instruction.macs_per_clock,
         # A multiprocessor issues for four warps a clock, and four warps decode a blob. Half is left to the compiler.
-        "decode instructions": blobs * problem.decode_steps / 2,
+        "decode instructions": blobs * problem.decode_instructions / 2,
         "shared memory": (blobs * problem.packed_tile_bytes + row_bytes) / SHARED_BYTES_PER_CLOCK,
     }
     step_us = {name: clocks / (target.clocks_per_us * HEADROOM) for name, clocks in per_step.items()}
     times = {name: each * steps / target.sm_count for name, each in step_us.items()}
-    weight_bytes = problem.matrices * -(-problem.columns // PACKED_ROWS) * problem.steps * problem.packed_tile_bytes
+    weight_bytes = problem.matrices * -(-problem.columns // PACKED_ROWS) * problem.k_tiles * problem.packed_tile_bytes
     times["DRAM"] = weight_bytes / (target.dram_bytes_per_us * HEADROOM)
     if tiling and tiling.ctas:
         busy = min(target.sm_count, tiling.ctas, problem.tiles(tile) * tiling.split_k)

@@ -23,14 +23,14 @@ class Problem:
     rows: int  # of each matrix, on average
     spread: float  # their standard deviation
     columns: int
-    steps: int
-    sums: int
-    packed_tile_bytes: int  # of all sums together
-    decode_steps: float  # instructions for a thread's part of one blob of each sum
-    table_steps: int  # how many more it takes without a table of pairs
-    promote_steps: float  # instructions for each accumulator in a step
-    row_scales: int  # of each row in a step
-    deals_runs: bool  # every tile is in the shared part of the work
+    k_tiles: int
+    products: int
+    packed_tile_bytes: int  # of all products together
+    decode_instructions: float  # instructions for a thread's part of one packed tile of each product
+    table_instructions: int  # how many more it takes without a table of pairs
+    promote_instructions: float  # instructions for each accumulator in a K tile
+    a_scales: int  # of each row in a K tile
+    is_gathered: bool  # then stream-K covers every tile
     depends_on_data: bool
 
     def tiles(self, tiling: Tiling) -> int:
@@ -49,7 +49,7 @@ def m_tiles_of(rows: int, spread: float, block_m: int) -> float:
 
 
 def launched(problem: Problem, tiling: Tiling, split_k: int, target: Target) -> Tiling:
-    # Routing data can make more tiles than expected, so such kernels get every block that fits.
+    # Routing data can make more tiles than expected, so such kernels get every CTA that fits.
     wanted = math.inf if problem.depends_on_data else problem.tiles(tiling) * split_k
     return replace(tiling, split_k=split_k, ctas=int(min(target.sm_count * tiling.ctas_per_sm, wanted)))
 
@@ -67,24 +67,24 @@ def problem_of(plan: Packed, cores: TensorCores, least: bool = False) -> Problem
         used, spread = expected(product(*(axis.extent for axis in plan.rows[: matrices.batch_axes]))), 0.0
         each = -(-rows // used)
         each = each if least else _round_up(each, bits=2, finest=8)
-    row_scales = plan.a_plans[0].scales
-    both_scaled = bool(plan.recipes[0].scales) and row_scales is not None
+    a_scales = plan.a_plans[0].scales
+    both_scaled = bool(plan.recipes[0].scales) and a_scales is not None
     per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * cores.instruction.sums_integers
-    decode_steps = sum((recipe.steps + 3 * cores.transposed) * len(recipe.registers) for recipe in plan.recipes)
-    table_steps = sum(count_steps(r.pairs) - count_steps(r.nibbles) - 2 * len(r.pairs) for r in plan.recipes)
+    decode_instructions = sum((recipe.steps + 3 * cores.transposed) * len(recipe.registers) for recipe in plan.recipes)
+    table_instructions = sum(count_steps(r.pairs) - count_steps(r.nibbles) - 2 * len(r.pairs) for r in plan.recipes)
     return Problem(
         matrices=used,
         rows=each,
         spread=spread,
         columns=expected(plan.column.extent),
-        steps=expected(op("cdiv", plan.gemms[0].axis.extent, K_TILE)),
-        sums=len(plan.gemms),
+        k_tiles=expected(op("cdiv", plan.gemms[0].axis.extent, K_TILE)),
+        products=len(plan.gemms),
         packed_tile_bytes=sum(packing.packed_tile_bytes for packing in plan.packings),
-        decode_steps=decode_steps - table_steps,
-        table_steps=table_steps,
-        promote_steps=per_promotion * K_TILE / cores.promotion if cores.promotion else 0,
-        row_scales=K_TILE // row_scales.group_size if row_scales else 0,
-        deals_runs=matrices.kind == "gathered",
+        decode_instructions=decode_instructions - table_instructions,
+        table_instructions=table_instructions,
+        promote_instructions=per_promotion * K_TILE / cores.promotion if cores.promotion else 0,
+        a_scales=K_TILE // a_scales.group_size if a_scales else 0,
+        is_gathered=matrices.kind == "gathered",
         depends_on_data=bool(matrices.groups),
     )
 

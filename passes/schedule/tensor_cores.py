@@ -66,8 +66,8 @@ def _rank(
             continue
         for split_k in splits:
             launch = launched(problem, tiling, split_k, target)
-            outcome = min(launch.ctas, tiles % launch.ctas * split_k), split_k > 1 and problem.deals_runs
-            if outcome not in seen and (split_k <= problem.steps or len(splits) == 1):
+            outcome = min(launch.ctas, tiles % launch.ctas * split_k), split_k > 1 and problem.is_gathered
+            if outcome not in seen and (split_k <= problem.k_tiles or len(splits) == 1):
                 seen.add(outcome)
                 ranking.append((launch, estimate(problem, launch, instructions[tiling.family], target)))
     return tuple(sorted(ranking, key=lambda entry: entry[1].microseconds))
