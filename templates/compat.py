@@ -9,6 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import tilelang
@@ -56,10 +57,11 @@ _OPTIONS = {"tl.disable_shared_memory_reuse": True}  # the templates place their
 # inlines named values, so that one division is done again at each use, and reasons about floats as reals.
 # PlanAndUpdateBufferAllocationLocation moves an array into the loop that uses it, though wgmma reads it a trip later.
 # ConfigIndexBitwidth widens every index whose range it cannot see, though Garrison has picked int64 where it is needed.
+# AnnotateReadOnlyParams makes inputs const under 0.1.12 only, and both versions should generate the same source.
 _PASSES = {
     *("BindTarget", "MaterializeKernelLaunch", "LowerAccessPtr"),
     *("LowerOpaqueBlock", "FlattenBuffer", "AnnotateEntryFunc", "LowerHopperIntrin", "AnnotateDeviceRegions"),
-    *("SplitHostDevice", "AnnotateReadOnlyParams", "MergeSharedMemoryAllocations", "MakePackedAPI"),
+    *("SplitHostDevice", "MergeSharedMemoryAllocations", "MakePackedAPI"),
     *("LowerDeviceKernelLaunch", "Filter", "LowerIntrin"),
 }
 
@@ -82,11 +84,21 @@ class _Builder(eager.Builder):
         """0.1.12 would refuse a name that is used again for a Python value, after its first scope has ended."""
         return self.unwrap_value(value)
 
+    def override(self, name: str) -> Any:
+        """0.1.12 calls this to replace `range` by `T.serial` throughout a macro, even in a comprehension."""
+        return _range
+
     def ctx_for(self, it: Any) -> Any:
         """0.1.12 cannot unroll a loop over a tuple or a list while it traces. A loop of one trip would be clutter."""
+        if isinstance(it, range):
+            it = T.serial(it.start, it.stop, None if it.step == 1 else it.step)
         if isinstance(it, build.frame.ForFrame) and [_constant(each.extent) for each in it.doms] == [1]:
             it = [_constant(it.doms[0].min, otherwise=it.doms[0].min)]
         yield from it if isinstance(it, tuple | list) else super().ctx_for(it)
+
+
+def _range(*bounds: Any) -> Any:
+    return range(*bounds) if all(isinstance(_constant(each, each), int) for each in bounds) else T.serial(*bounds)
 
 
 def _constant(value: PrimExpr, otherwise: Any = None) -> Any:
@@ -113,10 +125,39 @@ class _NeededPasses:
 
 def generate(function: tirx.PrimFunc, target: str | dict[str, str]) -> tuple[str, tirx.PrimFunc]:
     """TileLang's source text for a function, and the device function that it stands for."""
+    if target == "metal":
+        function = _with_variables_as_arrays(function)
     with tvm.target.Target(target) as kind, tvm.transform.PassContext(config=_OPTIONS, instruments=[_NeededPasses()]):
         artifact = tilelang.lower(function, target=kind)
     (kernel,) = artifact.device_mod.functions.values()
-    return artifact.kernel_source, kernel
+    # 0.1.12 does not tell Metal's compiler how many threads the kernel must leave registers for.
+    threads = kernel.attrs.get("thread_extent", {}).get("threadIdx.x")
+    bounded = f"\n[[kernel, max_total_threads_per_threadgroup({threads})]] void "
+    return artifact.kernel_source.replace("\nkernel void ", bounded), kernel
+
+
+def _with_variables_as_arrays(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """0.1.12's Metal generator does not know the scope `local.var`, so a variable becomes an array of one element."""
+
+    @cache
+    def array(buffer: Buffer) -> Buffer:
+        is_variable = buffer.scope() == "local.var"
+        return tirx.decl_buffer((1,), buffer.dtype, buffer.name, scope="local") if is_variable else buffer
+
+    def replace(node: Any) -> Any:
+        if isinstance(node, tirx.SBlock):
+            buffers = list(map(array, node.alloc_buffers))
+            return tirx.SBlock(node.iter_vars, [], [], node.name_hint, node.body, None, buffers, [], node.annotations)
+        if node.buffer.scope() != "local.var":
+            return None
+        if isinstance(node, tirx.AllocBuffer):
+            return tirx.AllocBuffer(array(node.buffer))
+        if isinstance(node, tirx.BufferLoad):
+            return tirx.BufferLoad(array(node.buffer), node.indices)
+        return tirx.BufferStore(array(node.buffer), node.value, node.indices)
+
+    kinds = ["tirx.SBlock", "tirx.AllocBuffer", "tirx.BufferLoad", "tirx.BufferStore"]
+    return function.with_body(tirx.stmt_functor.ir_transform(function.body, None, replace, kinds))
 
 
 def has_side_effect(value: tirx.PrimExpr) -> bool:

@@ -34,7 +34,6 @@ class _Eraser:
         self._function, self._scope = traced.function, traced.scope
         tensors = [each for each in self._scope.program.parameters if each.dtype == "tensor"]
         self._bytes = {self._scope.tensor(each.key): tirx.decl_buffer((1,), "uint8", each.name) for each in tensors}
-        self._written = {self._scope.tensor(each.key) for each in tensors if each.written}
         self._tensor_maps: dict[tirx.Var, PrimExpr] = {}
         self._base, self._analyzer = tirx.Var("smem_base", "int32"), tvm.arith.Analyzer()
         self._words = {
@@ -81,10 +80,7 @@ class _Eraser:
     def _value(self, value: Any) -> PrimExpr:
         if not isinstance(value, tirx.Var):
             return value
-        if value not in self._bytes:
-            return self._tensor_maps.get(value, value)
-        # Without an access_ptr, TileLang would declare the tensor const.
-        return T.access_ptr(self._bytes[value][0], "rw") if value in self._written else self._bytes[value].data
+        return self._bytes[value].data if value in self._bytes else self._tensor_maps.get(value, value)
 
     def _reference(self, element: Any, ref: Ref) -> PrimExpr:
         buffer, indices = element.buffer, list(element.indices)

@@ -12,7 +12,7 @@ from garrison_dsl.plan.operands import CHUNK_BYTES, SWIZZLE_BYTES, Stored
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, Packing
 from garrison_dsl.plan.stages import TensorCoreStage
 from garrison_dsl.plan.tiling import WARP
-from garrison_dsl.templates.compat import BufferLoad, T
+from garrison_dsl.templates.compat import BufferLoad, T, tirx
 from garrison_dsl.templates.cuda import ptx
 from garrison_dsl.templates.cuda.cta import BOX_CHUNKS, Cta
 from garrison_dsl.templates.cuda.pipeline import Pipeline
@@ -184,7 +184,7 @@ class CpAsyncLoader(RowLoader):
         """A chunk is filled with zeros past the end of K, and in a row that is out of range."""
         tests = [] if self._origin.present == Int(1) else [self.row_starts[number] >= 0]
         tests += [chunk < self._origin.length // self.a.chunk_values] if self._origin.length % K_TILE else []
-        return T.all(*tests) if tests else True
+        return tirx.all(*tests) if tests else True
 
 
 class ComputingLoader(Loader):
