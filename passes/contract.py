@@ -65,8 +65,9 @@ def describe(plan: Contracted) -> list[str]:
     return [*lines, f"epilogue: {show_elementwise(plan.epilogue)}"]
 
 
-def show_elementwise(step: Elementwise) -> str:
-    return f"{show_tensor(step.tensor)} at [{', '.join(axis.name for axis in step.axes)}] = {show(step.value)}"
+def show_elementwise(elementwise: Elementwise) -> str:
+    axes = ", ".join(axis.name for axis in elementwise.axes)
+    return f"{show_tensor(elementwise.tensor)} at [{axes}] = {show(elementwise.value)}"
 
 
 def factors_of(expr: Expr, opens_powers: bool = False) -> list[Expr]:

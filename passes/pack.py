@@ -38,7 +38,7 @@ def describe(plan: Packed) -> list[str]:
         lines.append(f"acc{number}: packed tiles of {PACKED_ROWS} x {K_TILE} in {size}")
         lines.append(f"  (K tile, N tile, matrix) -> packed tile: {packing.tiles}")
         lines.append(f"  (lane, code) -> row + {WARP_ROWS} * k: {packing.elements}")
-        lines.append(f"  words in a thread's loads: {', '.join(map(str, packing.pieces))}")
+        lines.append(f"  words in a thread's loads: {', '.join(map(str, packing.load_words))}")
         for index, (field, offset) in enumerate(zip(recipe.group_fields, packing.field_offsets)):
             lines.append(f"  field{index}: at byte {offset}, {field.owners} entries of {field.thread_bytes} bytes")
     return lines or ["operands are read as stored"]
@@ -48,11 +48,11 @@ def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) 
     lanes, values = instruction.fragment.modes
     steps = Layout(HALF_K_TILE // instruction.k, WARP_ROWS * instruction.k)
     elements = DEALT_ROWS.compose(Layout.of(lanes, Layout.of(values, steps)))
-    pieces = (4,) * (recipe.bits // 4) + tuple(size for size in (2, 1) if recipe.bits & size)
+    load_words = (4,) * (recipe.bits // 4) + tuple(size for size in (2, 1) if recipe.bits & size)
     offsets, end = [], PACKED_ROWS * K_TILE * recipe.bits // 8
     for field in recipe.group_fields:
         offsets.append(end)
         end += -(-field.owners * field.thread_bytes // 16) * 16
-    depth, rows = (constant(axis.extent) for axis in (recipe.coordinates.depth, recipe.coordinates.row))
+    depth, rows = (constant(axis.extent) for axis in (recipe.coordinates.k, recipe.coordinates.row))
     tiles = Layout.compact((-(-depth // K_TILE), -(-rows // PACKED_ROWS), matrices))
-    return Packing(key, elements, pieces, tuple(offsets), end, tiles)
+    return Packing(key, elements, load_words, tuple(offsets), end, tiles)

@@ -1,4 +1,4 @@
-"""A team of threads that encodes one run of a row. The map template and the GEMM's epilogue both use it."""
+"""Encodes one run of a row on a few threads. The map template and the GEMM's epilogue both use it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Encoder:
         source: Callable[[Expr], Expr],
     ) -> None:
         self.scope, self.encoding, self.run, self.source = scope, encoding, run, source
-        self.lane, self.threads = let("team_lane", lane), threads
+        self.lane, self.threads = let("run_lane", lane), threads
         self._known = dict(places)
         self._chunks = simplify(op("cdiv", encoding.run, CHUNK))
 
@@ -69,13 +69,13 @@ class Encoder:
         for trip in self._trips():
             best = self._largest(best, maximized(reduction), self._chunk(trip))
         if self.threads > 1:
-            best = ops.team_max(best, min(self.threads, WARP))
+            best = ops.subwarp_max(best, min(self.threads, WARP))
         if self.threads > WARP:
             warp_best = self.scope.shared("warp_best", (self.threads // WARP,), "float32")
             if self.lane % WARP == 0:
                 warp_best[self.lane // WARP] = best
             ops.sync_block()
-            best = ops.team_max(warp_best[self.lane % (self.threads // WARP)], self.threads // WARP)
+            best = ops.subwarp_max(warp_best[self.lane % (self.threads // WARP)], self.threads // WARP)
         maximum = best
         self._known.update({self.encoding.maximum(reduction): self.scope.symbol(maximum)})
 
@@ -90,13 +90,13 @@ class Encoder:
 
     def _chunk(self, trip: Index) -> Expr:
         """The number of this thread's next chunk within the run."""
-        in_row = op("cdiv", self.encoding.step.last_axis.extent, CHUNK)
+        in_row = op("cdiv", self.encoding.elementwise.last_axis.extent, CHUNK)
         chunk = op("min", op("min", self._wanted(trip), self._chunks - 1), in_row - 1 - self.run * self._chunks)
         return self.scope.below(let("chunk", self.scope.count(chunk)), self._chunks)
 
     def _in_chunk(self, chunk: Expr) -> dict[Expr, Expr]:
         """What the leaves that `Encoding.in_chunk` leaves open stand for."""
-        encoding, is_plain = self.encoding, self.encoding.step.tensor.format.element is not None
+        encoding, is_plain = self.encoding, self.encoding.elementwise.tensor.format.element is not None
         known = {**self._known, encoding.chunk: self.run * self._chunks + chunk}
         for element in _ELEMENTS:
             value = self.source(simplify(substitute(encoding.position(element), known)))
@@ -119,7 +119,7 @@ class Encoder:
 
     def _is_first_visit(self, trip: Index, chunk: Expr, element: int) -> Expr:
         position = (self.run * self._chunks + chunk) * CHUNK + element
-        return op("==", chunk, self._wanted(trip)) * op("<", position, self.encoding.step.last_axis.extent)
+        return op("==", chunk, self._wanted(trip)) * op("<", position, self.encoding.elementwise.last_axis.extent)
 
 
 def _largest_of_each_slot(entries: list[list[Expr]]) -> list[tuple[Expr, Expr]]:

@@ -89,4 +89,4 @@ red_max_u32 = intrinsic("red_max_u32", VALUE, VALUE, VALUE)
 tally = intrinsic("tally", VALUE, VALUE, VALUE)
 # The GPUs have these too.
 sync_block = intrinsic("sync_block")
-team_max = intrinsic("team_max", VALUE, VALUE, result="float32")
+subwarp_max = intrinsic("subwarp_max", VALUE, VALUE, result="float32")

@@ -54,7 +54,7 @@ class _PackedTile:
         return {
             **dict(zip(axes.matrix, split_index(self.matrix, [axis.extent for axis in axes.matrix]))),
             axes.row: let("row", T.min(self.first_row + row, constant(axes.row.extent) - 1)),
-            axes.depth: let("k", T.min(self.first_k + k, constant(axes.depth.extent) - 1)),
+            axes.k: let("k", T.min(self.first_k + k, constant(axes.k.extent) - 1)),
         }
 
     def store(self, bits: int, byte: Index, value: Expr) -> None:

@@ -50,7 +50,7 @@ class Instruction:
         return isinstance(self.a_type, IntType)
 
     @property
-    def scale_depth(self) -> int:
+    def k_per_scale_word(self) -> int:
         """How many products one 32-bit word of block scales covers."""
         return 4 * self.k if self.uses_tensor_memory else self.k
 

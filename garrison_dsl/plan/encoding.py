@@ -14,7 +14,7 @@ from garrison_dsl.ir.types import INT64
 from garrison_dsl.plan.stores import Store
 
 CHUNK = 8  # a thread takes this many elements at a time, which are whole bytes at any width
-MOST_TEAM_THREADS = 256
+MOST_THREADS_PER_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -48,28 +48,30 @@ class WideReduction:
 
 @dataclass(frozen=True)
 class Encoding:
-    """A team of threads takes one aligned run of the last axis, and each thread some chunks of that run."""
+    """The last axis is cut into aligned runs, such as a scale's groups. A run's threads share out its chunks."""
 
-    step: Elementwise
-    run: Expr  # its length
+    elementwise: Elementwise
+    run: Expr  # the length of a run
     local: tuple[Reduce, ...]  # the reductions over exactly one run, inner ones first
     wide: tuple[WideReduction, ...]  # the others, in the order of their launches
     stores: tuple[Store, ...] = ()  # of one chunk, in the terms that `in_chunk` gives
     needs_zeroes: bool = False  # some stores are ORs, or some stored bits belong to no element
 
     @property
-    def team_threads(self) -> int:
+    def threads_per_run(self) -> int:
         chunks = interval(op("cdiv", self.run, CHUNK))[1]
-        return MOST_TEAM_THREADS if chunks > 128 else min(1 << (chunks - 1).bit_length(), 32)
+        if chunks > 128:
+            return MOST_THREADS_PER_RUN
+        return min(1 << (chunks - 1).bit_length(), 32)  # a power of two within a warp, so shuffles can reduce it
 
     @property
     def chunk(self) -> Var:
         """Stands for the number of a chunk within its row."""
-        return Var("$chunk", max(interval(op("cdiv", self.step.last_axis.extent, CHUNK))[1] - 1, 0))
+        return Var("$chunk", max(interval(op("cdiv", self.elementwise.last_axis.extent, CHUNK))[1] - 1, 0))
 
     def position(self, element: int) -> Expr:
         """Where an element of the chunk lies in the row. Past the row's end, its last element is repeated."""
-        length, position = self.step.last_axis.extent, self.chunk * CHUNK + element
+        length, position = self.elementwise.last_axis.extent, self.chunk * CHUNK + element
         return position if simplify(length % CHUNK) == Int(0) else op("min", position, length - 1)
 
     def element(self, number: int) -> Register:
@@ -77,12 +79,12 @@ class Encoding:
         return Register(f"$element{number}")
 
     def maximum(self, reduction: Reduce) -> Register:
-        """Stands for the team's result of a local reduction."""
+        """Stands for the result of a local reduction, which all of a run's threads hold."""
         return Register(f"$maximum{self.local.index(reduction)}")
 
     def in_chunk(self, expr: Expr, element: int) -> Expr:
         """An expression of the format's `encode`, for one element of the chunk."""
-        known: dict[Expr, Expr] = {self.step.last_axis: self.position(element), Encoded(): self.element(element)}
+        known: dict[Expr, Expr] = {self.elementwise.last_axis: self.position(element), Encoded(): self.element(element)}
         known.update((each, _restored(each, self.maximum(each))) for each in self.local)
         for wide in self.wide:
             slot = substitute(wide.slot, known)

@@ -1,7 +1,7 @@
 """A prepared operand: what is stored, where it lies, and how a thread turns it into tensor-core registers.
 
 The operand is cut into packed tiles of 64 rows by one K tile of 128. Each of four warps owns 16 of the rows, and each
-thread two neighbouring rows: 32 codes in each half of the K tile, and its share of each group field. The group fields
+thread two neighbouring rows: 32 codes in each half of the K tile, and its part of each group field. The group fields
 hold what a group of elements shares, such as scales and zero points.
 
     packed tile:  | half 0: warp 0 .. warp 3 | half 1: warp 0 .. warp 3 | group field 0 | group field 1 | ...
@@ -28,7 +28,7 @@ class Coordinates:
     """The axes that recipes are written in, so that two kernels can agree on one packing."""
 
     row: Axis
-    depth: Axis
+    k: Axis  # the axis along which codes are packed
     matrix: tuple[Axis, ...]
 
     def thread_row(self, which: int) -> Axis:
@@ -50,7 +50,7 @@ class GroupField:
 
     @property
     def owners(self) -> int:
-        """How many different shares a packed tile holds."""
+        """How many threads of a packed tile read different bytes of this field."""
         return PACKED_ROWS // (WARP_ROWS if self.shared else 2)
 
 
@@ -84,8 +84,8 @@ class Recipe:
 @dataclass(frozen=True)
 class Packing:
     key: str
-    elements: Layout  # (lane, code) to row + 16 * depth, in a warp's part of a half
-    pieces: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
+    elements: Layout  # (lane, code) to row + 16 * k, in a warp's part of a half
+    load_words: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
     field_offsets: tuple[int, ...]
     packed_tile_bytes: int
     tiles: Layout  # (K tile, N tile, matrix) to the number of a packed tile
@@ -97,10 +97,11 @@ class Packing:
     def word_offset(self, half: Any, warp: Any, lane: Any, word: int) -> Any:
         """The byte of a packed tile where a thread's word lies, in integers of any kind. A warp's loads are dense."""
         first = 0
-        for piece in self.pieces:
-            if word < first + piece:
-                return ((warp + half * 4) * sum(self.pieces) * 32 + first * 32 + lane * piece + (word - first)) * 4
-            first += piece
+        for count in self.load_words:
+            if word < first + count:
+                warp_start = (warp + half * 4) * sum(self.load_words) * 32
+                return (warp_start + first * 32 + lane * count + (word - first)) * 4
+            first += count
         raise AssertionError(f"no word {word}")
 
     def field_offset(self, number: int, field: GroupField, warp: Any, lane: Any) -> Any:

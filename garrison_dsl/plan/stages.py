@@ -26,8 +26,8 @@ class MapStage:
     reduces: WideReduction | None
     runs_per_row: Expr
     runs: Expr
-    runs_per_block: int
-    team_threads: int
+    runs_per_cta: int
+    threads_per_run: int
     threads: int
 
 

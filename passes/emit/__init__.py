@@ -76,16 +76,16 @@ class _Sequence:
         self.launches: list[Launch] = []
         self.workspace: list[Scratch] = []
 
-    def encode(self, name: str, step: Elementwise) -> bool:
-        """Returns whether the step's tensor must be zeroed first."""
-        self.tensors[step.tensor.name], encoding = step.tensor, encoding_of(step)
+    def encode(self, name: str, elementwise: Elementwise) -> bool:
+        """Returns whether the tensor must be zeroed first."""
+        self.tensors[elementwise.tensor.name], encoding = elementwise.tensor, encoding_of(elementwise)
         launches, tables = map_launches(name, encoding, self.plan.request.target, self.tensors)
         self.launches += launches
         self.workspace += tables
         return encoding.needs_zeroes
 
-    def temporary(self, name: str, step: Elementwise) -> None:
-        self._reserve(step.tensor, zeroed=self.encode(name, step))
+    def temporary(self, name: str, elementwise: Elementwise) -> None:
+        self._reserve(elementwise.tensor, zeroed=self.encode(name, elementwise))
 
     def gemm(self) -> bool:
         """Returns whether the output must be zeroed first."""

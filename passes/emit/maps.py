@@ -10,12 +10,12 @@ from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.passes.emit.signatures import Signature
-from garrison_dsl.plan.encoding import CHUNK, MOST_TEAM_THREADS, Encoding, WideReduction
+from garrison_dsl.plan.encoding import CHUNK, MOST_THREADS_PER_RUN, Encoding, WideReduction
 from garrison_dsl.plan.launch import Launch, Scratch
 from garrison_dsl.plan.stages import MapStage
 
 RUNS = Size("$runs")
-_LONE_THREAD_ELEMENTS = 8192  # where a block is one thread, it takes enough work to be worth scheduling
+_LONE_THREAD_ELEMENTS = 8192  # where a CTA is one thread, it takes enough work to be worth scheduling
 
 
 def map_launches(
@@ -33,15 +33,15 @@ def map_launches(
 def _launch(
     name: str, encoding: Encoding, reduces: WideReduction | None, target: Target, tensors: Mapping[str, Tensor]
 ) -> Launch:
-    step, threads = encoding.step, min(MOST_TEAM_THREADS, target.threads)
-    length, team_threads = step.last_axis.extent, min(encoding.team_threads, threads)
+    elementwise, threads = encoding.elementwise, min(MOST_THREADS_PER_RUN, target.threads)
+    length, threads_per_run = elementwise.last_axis.extent, min(encoding.threads_per_run, threads)
     runs_per_row = Int(1) if encoding.run == length else simplify(op("cdiv", length, encoding.run))
-    runs = simplify(product(*(axis.extent for axis in step.axes[:-1]), runs_per_row, op("min", length, 1)))
-    runs_per_block = threads // team_threads
+    runs = simplify(product(*(axis.extent for axis in elementwise.axes[:-1]), runs_per_row, op("min", length, 1)))
+    runs_per_cta = threads // threads_per_run
     if threads == 1:
-        runs_per_block = max(_LONE_THREAD_ELEMENTS // max(interval(encoding.run)[1], 1), 1)
+        runs_per_cta = max(_LONE_THREAD_ELEMENTS // max(interval(encoding.run)[1], 1), 1)
     signature = Signature(tensors)
-    signature.read(step.value, *step.axes, *(encoding.in_chunk(each.body, 0) for each in encoding.local))
+    signature.read(elementwise.value, *elementwise.axes, *(encoding.in_chunk(each.body, 0) for each in encoding.local))
     if reduces:
         signature.read(
             *(encoding.in_chunk(each, i) for each in (reduces.reduction.body, reduces.slot) for i in range(CHUNK))
@@ -49,7 +49,7 @@ def _launch(
         signature.tensor(reduces.table, written=True)
     else:
         signature.read(*(part for store in encoding.stores for part in (store.index, store.word)))
-        signature.write(step.tensor)
+        signature.write(elementwise.tensor)
     if not isinstance(runs, Int):
         signature.derive({RUNS: runs})
     stage = MapStage(
@@ -57,8 +57,8 @@ def _launch(
         reduces=reduces,
         runs_per_row=runs_per_row,
         runs=runs if isinstance(runs, Int) else RUNS,
-        runs_per_block=runs_per_block,
-        team_threads=team_threads,
+        runs_per_cta=runs_per_cta,
+        threads_per_run=threads_per_run,
         threads=threads,
     )
-    return signature.launch(name, stage, simplify(op("cdiv", runs, runs_per_block)), exact=True)
+    return signature.launch(name, stage, simplify(op("cdiv", runs, runs_per_cta)), exact=True)

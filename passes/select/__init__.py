@@ -87,7 +87,7 @@ def _on_tensor_cores(plan: Factored) -> Selected:
     matrices, rejections = find_matrices(plan), list[Rejection]()
     choice = choose(plan, rejections)
     chosen, offered = choice.instruction, plan.request.target.instructions
-    a, pre_pass = activation_plan(plan, matrices, chosen, choice.row_value, choice.row_scales)
+    a, pre_pass = activation_plan(plan, matrices, chosen, choice.a_value, choice.a_scales)
     units = choice.b_units or (1.0,) * len(plan.gemms)
     cores = TensorCores(
         instructions=tuple(each for each in offered if _operands_of(each) == _operands_of(chosen)),
@@ -96,7 +96,7 @@ def _on_tensor_cores(plan: Factored) -> Selected:
         pre_pass=pre_pass,
         promotion=choice.promotion,
         folds_scales=choice.folds_scales,
-        epilogue=_epilogue(plan, choice.row_unit),
+        epilogue=_epilogue(plan, choice.a_unit),
         encoding=_fused_encoding(plan),
     )
     return extend(
@@ -161,14 +161,14 @@ def _weights(plan: Factored, operand: Operand) -> Iterator[str]:
                 yield name
 
 
-def _epilogue(plan: Factored, row_unit: float) -> Expr:
+def _epilogue(plan: Factored, a_unit: float) -> Expr:
     totals: dict[Expr, Expr] = {}
     for number, operands in enumerate(zip(plan.a_operands, plan.b_operands)):
         total: Expr = Accumulator(number)
         if operands[1].guard != Int(1):
             total = op("where", operands[1].guard, total, 0.0)
         outer = [guarded(side.guard, f) if f.indices else f for side in reversed(operands) for f in side.outer]
-        totals[Accumulator(number)] = product(total, *([Real(row_unit)] if row_unit != 1 else []), *outer)
+        totals[Accumulator(number)] = product(total, *([Real(a_unit)] if a_unit != 1 else []), *outer)
     value = substitute(plan.epilogue.value, totals)
     if scatters_columns(plan):
         value = substitute(value, {plan.column: sorted_position(plan.column)})

@@ -26,9 +26,9 @@ LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
 @dataclass(frozen=True)
 class Choice:
     instruction: Instruction
-    row_value: Expr  # in the carrier
-    row_unit: float = 1.0
-    row_scales: tuple[Expr, ...] = ()
+    a_value: Expr  # in the carrier
+    a_unit: float = 1.0
+    a_scales: tuple[Expr, ...] = ()
     b_units: tuple[float, ...] = ()
     promotion: int | None = None
     folds_scales: bool = False
@@ -53,20 +53,20 @@ def _narrow(plan: Factored, row: Operand, form: Form, rejections: list[Rejection
     for instruction in offered:
         if instruction.scale and not scales:
             continue
-        row_unit = _unit(plan, row, instruction.b_type)
+        a_unit = _unit(plan, row, instruction.b_type)
         units = [_unit(plan, column, instruction.a_type) for column in plan.b_operands]
-        if not row_unit or not all(units):
+        if not a_unit or not all(units):
             continue
         if instruction.scale and (why := _why_not_native(plan, instruction.scale)):
             passed_over = passed_over or Rejection("a block-scaled instruction", why)
             continue
         if not instruction.scale:
             rejections += filter(None, [passed_over])
-        value = form.core if row_unit == 1 else op("*", form.core, 1 / row_unit)
+        value = form.core if a_unit == 1 else op("*", form.core, 1 / a_unit)
         promotion = None if instruction.scale else _promotion(instruction, scales, constant(row.along.extent))
         folds = not instruction.scale and _folds_scales(plan, form, instruction.a_type)
         promotion = K_TILE if folds else promotion
-        return Choice(instruction, value, row_unit, form.scales, tuple(filter(None, units)), promotion, folds)
+        return Choice(instruction, value, a_unit, form.scales, tuple(filter(None, units)), promotion, folds)
     carriers = ", ".join(dict.fromkeys(str(each.a_type) for each in offered))
     raise Unfit(f"the two cores are not both exact in one of {target.name}'s 8-bit carriers ({carriers})")
 
@@ -112,8 +112,8 @@ def _why_not_native(plan: Factored, block: BlockScale) -> str | None:
     return None
 
 
-def _folds_scales(plan: Factored, row_form: Form, carrier: Carrier) -> bool:
-    whole_stages = all(group_size(scale, plan.a_operands[0].along) % K_TILE == 0 for scale in row_form.scales)
+def _folds_scales(plan: Factored, a_form: Form, carrier: Carrier) -> bool:
+    whole_stages = all(group_size(scale, plan.a_operands[0].along) % K_TILE == 0 for scale in a_form.scales)
     allowed = plan.request.may_fold and plan.request.trust == "recipe" and whole_stages
     return allowed and all(Fold.of(column, carrier) for column in plan.b_operands)
 

@@ -1,4 +1,4 @@
-"""A format's `encode`, applied to one tensor: which reductions a team can do on the spot, and what it then stores."""
+"""A format's `encode`, applied to one tensor: the reductions that a run's own threads can do, and the stores."""
 
 from __future__ import annotations
 
@@ -31,20 +31,24 @@ from garrison_dsl.plan.encoding import CHUNK, Elementwise, Encoding, WideReducti
 from garrison_dsl.plan.stores import stores_of
 
 
-def encoding_of(step: Elementwise) -> Encoding:
-    tensor, (slots, values) = step.tensor, _fields(step)
+def encoding_of(elementwise: Elementwise) -> Encoding:
+    tensor, (slots, values) = elementwise.tensor, _fields(elementwise)
     reductions = [each for each in walk(*values.values()) if isinstance(each, Reduce)]
-    runs = {each: run for each in reductions if each.kind != "mean" and (run := _run(slots[each.field], step.axes))}
+    runs = {
+        each: run for each in reductions if each.kind != "mean" and (run := _run(slots[each.field], elementwise.axes))
+    }
     run = min(runs.values(), key=lambda each: interval(each)[1], default=Int(CHUNK))
     local = tuple(each for each in reductions if runs.get(each) == run)
     wide = (each for each in reductions if each not in local)
     encoding = Encoding(
-        step, run, local, tuple(_wide(tensor, each, slots[each.field], n) for n, each in enumerate(wide))
+        elementwise, run, local, tuple(_wide(tensor, each, slots[each.field], n) for n, each in enumerate(wide))
     )
     stores = []
     for name, value in values.items():
         chunk = [(encoding.in_chunk(slots[name], i), encoding.in_chunk(value, i)) for i in range(CHUNK)]
-        stores += stores_of(tensor, [(slot, each) for slot, each in chunk if isinstance(slot, Slot)], step.overflows)
+        stores += stores_of(
+            tensor, [(slot, each) for slot, each in chunk if isinstance(slot, Slot)], elementwise.overflows
+        )
     needs_zeroes = any(store.shares_byte for store in stores) or _has_padding(tensor)
     return replace(encoding, stores=tuple(stores), needs_zeroes=needs_zeroes)
 
@@ -54,12 +58,12 @@ def needs_encoding(output: Tensor) -> bool:
     return output.format.element is None or output.format.element.bits < 8
 
 
-def _fields(step: Elementwise) -> tuple[dict[str, Slot], dict[str, Expr]]:
+def _fields(elementwise: Elementwise) -> tuple[dict[str, Slot], dict[str, Expr]]:
     """Each field's slot for an element, and its value before rounding, in terms of `Encoded` and `Reduce`."""
-    tensor, format = step.tensor, step.tensor.format
-    storage, leading = Storage(format, tensor.shape), step.axes[: tensor.leading]
+    tensor, format = elementwise.tensor, elementwise.tensor.format
+    storage, leading = Storage(format, tensor.shape), elementwise.axes[: tensor.leading]
     known: dict[Expr, Expr] = dict(zip(format.sizes, tensor.shape[tensor.leading :]))
-    known.update(zip(map(Index, format.indices), step.axes[tensor.leading :]))
+    known.update(zip(map(Index, format.indices), elementwise.axes[tensor.leading :]))
     slots, values = {}, {}
     for assignment in format.encode or (Assignment("", Encoded()),):
         field = format.paths[assignment.field].field

@@ -139,10 +139,10 @@ def _row_scales(operand: Operand, instruction: Instruction, scales: tuple[Expr, 
         return RowScales(scale, run, "float32") if scales else None
     code = guarded(operand.guard, Code(scales[0], block.type)) if scales else Int(nearest_code(block.type, 1))
     last, codes = (constant(axis.extent) - 1) // block.group_size, Int(0)
-    for byte in range(instruction.scale_depth // block.group_size):
+    for byte in range(instruction.k_per_scale_word // block.group_size):
         place = op("min", axis // block.group_size + byte, last) * block.group_size
         codes = word("deposit", codes, substitute(code, {axis: place}), 8 * byte)
-    return RowScales(codes, instruction.scale_depth, "uint32", instruction.uses_tensor_memory)
+    return RowScales(codes, instruction.k_per_scale_word, "uint32", instruction.uses_tensor_memory)
 
 
 def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:

@@ -63,7 +63,7 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
     selectors = cores.matrices.selectors
     matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
     coordinates = Coordinates(Axis("row", row.extent), Axis("k", depth.extent), matrix)
-    names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.depth, **dict(zip(selectors, matrix))}
+    names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.k, **dict(zip(selectors, matrix))}
 
     def rename(expr: Expr) -> Expr:
         return simplify(rewrite(substitute(expr, names), _clamp_gather))
@@ -73,7 +73,7 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
         zero, offset = form.zero and rename(form.zero), form.offset and rename(form.offset)
         form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
     value, unsorted = rename(operand.value), rename(operand.unsorted)
-    renamed = Operand(coordinates.depth, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
+    renamed = Operand(coordinates.k, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
     builder = RecipeBuilder(renamed, coordinates, cores.instruction, unit, cores.promotion)
     recipe = (
         builder.folded() if cores.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)

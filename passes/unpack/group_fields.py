@@ -32,7 +32,7 @@ class GroupFields:
     def _value(self, expr: Expr, depth: int, which: int) -> Expr:
         if Slot not in expr.kinds and expr.indices.isdisjoint(axis.name for axis in self._axes):
             return expr
-        shared = expr.indices <= {axis.name for axis in self._axes} and is_coarse(expr, self.coordinates.depth)
+        shared = expr.indices <= {axis.name for axis in self._axes} and is_coarse(expr, self.coordinates.k)
         if shared and (element := _stored_type(expr)):
             bits = max(8, element.bits)
             return Bitcast(element, self.code(Code(expr, element), bits, depth, which))
@@ -54,14 +54,14 @@ class GroupFields:
 
     @property
     def _axes(self) -> tuple[Axis, ...]:
-        return (self.coordinates.row, self.coordinates.depth, *self.coordinates.matrix)
+        return (self.coordinates.row, self.coordinates.k, *self.coordinates.matrix)
 
     @property
     def _fixed(self) -> set[str]:
         return {axis.name for axis in (self.coordinates.row, *self.coordinates.matrix)}
 
     def _find(self, code: Expr, bits: int, depth: int, which: int) -> tuple[Expr, int]:
-        run = math.gcd(group_size(code, self.coordinates.depth), K_TILE)
+        run = math.gcd(group_size(code, self.coordinates.k), K_TILE)
         stream = GroupField(code, bits, run, shared=group_size(code, self.coordinates.row) % WARP_ROWS == 0)
         if stream not in self.group_fields:
             self.group_fields.append(stream)

@@ -234,7 +234,7 @@ class RecipeBuilder:
     def _scales(self) -> tuple[tuple[Expr, Expr], ...]:
         """Those that are not applied in the registers."""
         scales, block = self.operand.form.scales if self.operand.form else (), self.instruction.scale
-        run = self.instruction.scale_depth if block else self.promotion
+        run = self.instruction.k_per_scale_word if block else self.promotion
         if run is None or not (block or scales):
             return ()
 

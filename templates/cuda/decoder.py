@@ -117,7 +117,7 @@ class Decoder:
 
         for k_half in range(2):
             first = 0
-            for count in packing.pieces:
+            for count in packing.load_words:
                 words = [code_word(k_half * recipe.bits + first + i) for i in range(count)]
                 if used.intersection(words):
                     load(

@@ -70,7 +70,7 @@ class Epilogue:
     @T.inline
     def _encode(self, encoding: Encoding) -> None:
         """A band of rows at a time goes through shared memory, where teams of threads find whole runs."""
-        out_smem, threads, team = self.cta.smem["out_smem"], self.tiling.slice_threads, encoding.team_threads
+        out_smem, threads, team = self.cta.smem["out_smem"], self.tiling.slice_threads, encoding.threads_per_run
         height, runs = int(out_smem.shape[0]), self.tiling.block_n // constant(encoding.run)
         for band in T.unroll(self.tiling.block_m // height):
             if band * height < self.rows.count:
@@ -105,7 +105,7 @@ class Epilogue:
 
         places = self.row_map.places(self.rows, self.row_map.row(self.rows, offset))
         number = self.scope.symbol(run, (self.n - 1) // constant(encoding.run))
-        return Encoder(self.scope, encoding, places, number, lane, encoding.team_threads, source)
+        return Encoder(self.scope, encoding, places, number, lane, encoding.threads_per_run, source)
 
     def _sum(self, product: int) -> Expr:
         return Register(f"$sum{product}")

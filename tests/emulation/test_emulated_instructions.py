@@ -108,7 +108,7 @@ def test_lanes_exchange_values():
         "gq_shfl_sync(a, 31 - lane)": x.flip(0),
         "gq_warp_prefix_sum(a)": x.cumsum(0),
         "gq_vote_popc(a & 1)": (x % 2).sum().expand(32),
-        "uint(gq_team_max(float(a), 8))": x.view(4, 8).amax(1).repeat_interleave(8),
+        "uint(gq_subwarp_max(float(a), 8))": x.view(4, 8).amax(1).repeat_interleave(8),
         "gq_movmatrix_trans(a)": x.view(torch.int16).view(8, 8).T.flatten().view(torch.int32),
     }
     assert words(list(expected), x).tolist() == [row.tolist() for row in expected.values()]

@@ -82,8 +82,8 @@ GQ_FN void gq_tally(void* totals, int64_t slot, float x) {
   atomicAdd(static_cast<double*>(totals) + 2 * slot + 1, 1.0);
 }
 
-// The maximum over each aligned team of `lanes` threads, a power of two up to a warp.
-GQ_FN float gq_team_max(float x, int lanes) {
+// The maximum over each aligned group of `lanes` threads, a power of two up to a warp.
+GQ_FN float gq_subwarp_max(float x, int lanes) {
 #pragma unroll
   for (int step = 1; step < lanes; step *= 2) x = gq_max(x, __shfl_xor_sync(~0u, x, step));
   return x;
