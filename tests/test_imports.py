@@ -1,10 +1,13 @@
 """Imports run one way, and the package loads nothing heavy until it is needed."""
 
+import ast
+import graphlib
 import re
 import subprocess
 import sys
+from functools import cache
 
-from support.command import ROOT
+from support.command import ROOT, package_files
 
 LAYERS = [
     {"errors"},
@@ -15,6 +18,7 @@ LAYERS = [
     {"passes", "language"},
     {"tensors", "toolchain"},
     {"reference", "emulation"},
+    {"backends"},
     {"runtime"},
     {"bench", "export", "selftest"},
     {"cli", "spec"},
@@ -23,15 +27,42 @@ LAYERS = [
 ]
 
 
+@cache
+def import_graph():
+    """From each module to the package's modules that it imports, at its top or inside a function."""
+    files = (path for path in package_files() if path.suffix == ".py")
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in files}
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                names = (f"{node.module}.{each.name}" for each in node.names)
+                yield from (name if name in paths else node.module for name in names)
+
+    return {module: set(imported(path)) & paths.keys() for module, path in paths.items()}
+
+
+def part_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
 def imports_of(part):
-    package = ROOT / "garrison_dsl"
-    files = [*(package / part).rglob("*.py"), *package.glob(f"{part}.py")]
-    assert files
-    return {
-        name
-        for file in files
-        for name in re.findall(r"(?:from|import) garrison_dsl(?:\.| import )(\w+)", file.read_text())
-    }
+    own = [imported for module, imported in import_graph().items() if part_of(module) == part]
+    assert own
+    return set(map(part_of, set().union(*own)))
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    assert "garrison_dsl.templates.lowering" in import_graph()["garrison_dsl.backends.base"]  # inside a function
+    graphlib.TopologicalSorter(import_graph()).prepare()
+
+
+def test_no_pass_imports_a_template():
+    """Planning must not import TileLang, which takes seconds."""
+    assert "templates" not in imports_of("passes")
 
 
 def test_no_part_imports_one_above_it():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from emulation.cuda_kernels import kernel
 
-HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
@@ -46,7 +46,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize(("name", "dtype"), [*HALVES.items(), *FP8.items()])
 def test_narrowing_rounds_as_torch_does(name, dtype):
     x = values_and_ties(dtype)
-    (pairs,) = words([f"gq_pair_{name}(gq_as_float(a), gq_as_float(b))"], x, -x)
+    (pairs,) = words([f"gq_cvt_{name}x2(gq_as_float(a), gq_as_float(b))"], x, -x)
     if name in FP8:
         x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     low, high = pairs.view(dtype).view(len(x), -1).T[:2]
@@ -77,7 +77,7 @@ def test_packed_fma_rounds_once(name, dtype):
     a[-2:], b[-2:], c[-2:] = 1 + info.eps, 1.5, torch.tensor([-1, 1]) * info.smallest_normal * info.eps
     a, b, c = a.to(dtype), b.to(dtype), c.to(dtype)
     exact = [Fraction(x) * Fraction(y) + Fraction(z) for x, y, z in zip(a.tolist(), b.tolist(), c.tolist())]
-    (actual,) = words([f"gq_fma_{name}(a, b, c)"], a.view(torch.int32), b.view(torch.int32), c.view(torch.int32))
+    (actual,) = words([f"gq_fma_{name}x2(a, b, c)"], a.view(torch.int32), b.view(torch.int32), c.view(torch.int32))
     assert actual.view(dtype).tolist() == [rounded_once(value, dtype) for value in exact]
 
 

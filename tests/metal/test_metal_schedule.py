@@ -41,7 +41,7 @@ def test_pins_are_met(pins, kernel):
     plan = check_random("metal", pinned(pins, kernel), SIZES, prepare=()).plan
     assert {name: getattr(plan.tiling, name) for name in pins} == pins
     if not is_gemv(plan.tiling):
-        declared = f"threadgroup float tiles[{simdgroup_floats(plan.tiling)}];"
+        declared = f"threadgroup float tiles[{simdgroup_floats(plan.tiling) + 4}];"  # TileLang pads it by 16 bytes
         assert declared in METAL.source(plan.programs[0], TARGETS["metal"]).text
 
 

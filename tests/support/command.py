@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,3 +37,9 @@ def refusal(*words):
     assert (result.status, result.out) == (1, ""), result
     assert "error: " in result.err and "fix: " in result.err
     return result.err
+
+
+def package_files():
+    for folder, subfolders, names in os.walk(ROOT / "garrison_dsl", followlinks=True):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        yield from (Path(folder, name) for name in names if not name.startswith("."))

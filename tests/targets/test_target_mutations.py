@@ -42,7 +42,7 @@ MUTATIONS = {
     "FP4 not shifted": (
         "sm120",
         "fp4 x fp8",
-        (r"(gq_ldmatrix_x4_b4x16_p64\(.*\);)", r"\1 a_frag[0] >>= 2;"),
+        (r"gq_ldmatrix_x4_b4x16_p64\(\(&\((\w+\[0\]).*;", r"\g<0> \1 >>= 2;"),
         "stray bits",
     ),
     "the wrong chunk of FP4": ("sm120", "fp4 x fp8", (r"\) \* \(int64_t\)8\)", ") * (int64_t)0)"), WRONG_VALUES),
