@@ -1,4 +1,4 @@
-"""Find the GEMMs: expand every read into the fields that it decodes, and sort each sum's factors into two operands."""
+"""Find the GEMMs: expand every read into the fields that it decodes, and sort each sum's factors into A and B."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _is_product(expr: Expr) -> bool:
 
 
 def _is_high_power(product: Expr) -> bool:
-    """Whether it has far more factors than nodes, as it does when each of a few lets squares the one before."""
+    """Whether a product has far more factors than nodes, as when each of a few lets squares the one before."""
     counts: dict[Expr, int] = {}
     for each in walk(product, stop=lambda each: not _is_product(each)):
         counts[each] = sum(counts[child] for child in each.children) if _is_product(each) else 1
@@ -130,15 +130,15 @@ class _Expander:
         *rows, column = self.output_axes
         axis = Axis(total.index, simplify(total.size))
         inner = {**axes, total.index: axis}
-        row_side, column_side, outside = [], [], []
+        a_factors, b_factors, outside = [], [], []
         for factor in factors_of(total.body, opens_powers=True):
             if total.index not in factor.indices:
                 outside.append(self.expand(factor, axes))
             elif column.name in factor.indices:
-                column_side.append(self.expand(factor, inner, frozenset(row.name for row in rows)))
+                b_factors.append(self.expand(factor, inner, frozenset(row.name for row in rows)))
             else:
-                row_side.append(self.expand(factor, inner))
-        gemm = Gemm(axis, simplify(_real_product(row_side)), simplify(_real_product(column_side)))
+                a_factors.append(self.expand(factor, inner))
+        gemm = Gemm(axis, simplify(_real_product(a_factors)), simplify(_real_product(b_factors)))
         if gemm not in self.gemms:
             self.gemms.append(gemm)
         return product(Accumulator(self.gemms.index(gemm)), *_safe_to_regroup(outside))
@@ -154,7 +154,8 @@ class _Expander:
             gathered = not written.kinds.isdisjoint((Read, Segment))
             if gathered or subscript.indices & rows:
                 subscript = Within(subscript, size)
-                conditions += [subscript.holds] if gathered else []
+                if gathered:
+                    conditions.append(subscript.holds)
             subscripts.append(subscript)
         return guarded(product(*conditions), decoded(tensor, tuple(subscripts)))
 
@@ -175,8 +176,9 @@ def decoded(tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
 
 def _real_product(factors: list[Expr]) -> Expr:
     # Several integer factors are multiplied as reals, because their product need not fit an integer.
-    several_integers = sum(factor.integer and not isinstance(factor, Guarded) for factor in factors) > 1
-    return product(*([Real(1.0)] if several_integers else []), *_safe_to_regroup(factors))
+    if sum(factor.integer and not isinstance(factor, Guarded) for factor in factors) > 1:
+        return product(Real(1.0), *_safe_to_regroup(factors))
+    return product(*_safe_to_regroup(factors))
 
 
 def _safe_to_regroup(factors: list[Expr]) -> list[Expr]:

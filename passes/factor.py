@@ -1,4 +1,4 @@
-"""Split each operand into a core and factors, by how long each part stays constant along the packed axis."""
+"""Split each operand into a core, a zero point, scales and an offset, by each part's group size."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from garrison_dsl.passes.contract import factors_of
 from garrison_dsl.plan.launch import ORDER
 from garrison_dsl.plan.results import Contracted, Factored, Form, Gemm, Operand, extend
 
-SHORTEST_RUN = 8  # a tensor-core register never spans two aligned runs of eight
+SMALLEST_GROUP = 8  # a tensor-core register never spans two aligned groups of eight
 CARRIER_BITS = 16
 
 
 def run(plan: Contracted) -> Factored:
-    columns = tuple(_column_operand(plan, gemm) for gemm in plan.gemms)
-    rows = []
-    for gemm, column in zip(plan.gemms, columns):
+    b_operands = tuple(_b_operand(plan, gemm) for gemm in plan.gemms)
+    a_operands = []
+    for gemm, b in zip(plan.gemms, b_operands):
         value = gemm.a_operand
-        if column.group_index is not None and column.along == gemm.axis:
+        if b.group_index is not None and b.along == gemm.axis:
+            # B is packed with K sorted by act-order, so A must be read in that order too.
             value = substitute(value, {gemm.axis: sorted_position(gemm.axis)})
-        rows.append(_split(value, gemm.axis, gemm.axis))
-    return extend(plan, Factored, a_operands=tuple(rows), b_operands=columns)
+        a_operands.append(_split(value, gemm.axis, gemm.axis))
+    return extend(plan, Factored, a_operands=tuple(a_operands), b_operands=b_operands)
 
 
 def verify(plan: Factored) -> None:
@@ -53,8 +54,10 @@ def _describe_operand(operand: Operand) -> Iterator[str]:
         yield f"sorted by: {show(operand.group_index)}"
     if operand.guard != Int(1):
         yield f"zero unless: {show(operand.guard)}"
-    yield f"{'core' if form else 'no core; value'}: {show(form.core if form else operand.value)}"
-    if form:
+    if form is None:
+        yield f"no core; value: {show(operand.value)}"
+    else:
+        yield f"core: {show(form.core)}"
         parts = [("zero", form.zero), *(("scale", scale) for scale in form.scales), ("offset", form.offset)]
         for role, part in parts:
             if part is not None:
@@ -64,7 +67,8 @@ def _describe_operand(operand: Operand) -> Iterator[str]:
 
 
 def is_coarse(expr: Expr, axis: Axis) -> bool:
-    return group_size(expr, axis) % SHORTEST_RUN == 0
+    """Whether whole groups of elements share the value, as they share a scale or a zero point."""
+    return group_size(expr, axis) % SMALLEST_GROUP == 0
 
 
 def code_bits(code: Expr) -> int:
@@ -75,7 +79,7 @@ def code_bits(code: Expr) -> int:
 
 
 def stored_bits(operand: Operand) -> int:
-    """Past the carrier's own width, the decoded value is the smaller thing to store."""
+    """The bits to store for an element: its codes, or its decoded value if the codes are wider than the carrier."""
     return min(sum(map(code_bits, operand.codes)), CARRIER_BITS) or CARRIER_BITS
 
 
@@ -83,8 +87,8 @@ def sorted_position(axis: Axis) -> Expr:
     return Within(Slot(ORDER, "", INT32, (axis,)), axis.extent)
 
 
-def _column_operand(plan: Contracted, gemm: Gemm) -> Operand:
-    """Packed along the sum, unless its scales are shared along the column instead, as in an input gradient."""
+def _b_operand(plan: Contracted, gemm: Gemm) -> Operand:
+    """B is packed along K, unless its scales are shared along N instead, as in an input gradient."""
     forward, transposed = (_sorted(plan, gemm, along) for along in (gemm.axis, plan.column))
     if plan.request.transposed is not None:
         return transposed if plan.request.transposed else forward
@@ -92,7 +96,7 @@ def _column_operand(plan: Contracted, gemm: Gemm) -> Operand:
 
 
 def _sorted(plan: Contracted, gemm: Gemm, along: Axis) -> Operand:
-    """Where a stored index gives each step its group, sorting by it makes the groups regular runs."""
+    """Under act-order, a stored index gives each position its group. Sorting by it makes the groups contiguous."""
     operand = _split(gemm.b_operand, gemm.axis, along)
     found = _group_index(plan, operand)
     if found is None or plan.request.trust != "recipe" or not plan.request.prepared:
@@ -106,6 +110,7 @@ def _sorted(plan: Contracted, gemm: Gemm, along: Axis) -> Operand:
 
 
 def _group_index(plan: Contracted, operand: Operand) -> tuple[Expr, int] | None:
+    """The operand's act-order index and its group size, if it has one."""
     for expr in walk(operand.value):
         match expr, operand.along.extent:
             case Op("clamp", (Slot(tensor, field), Int(0), Int(last))), Int(length) if last > 0:
@@ -117,7 +122,7 @@ def _group_index(plan: Contracted, operand: Operand) -> tuple[Expr, int] | None:
                         pass
                     case _:
                         group = -(-length // (last + 1))
-                if group % SHORTEST_RUN == 0 and (length - 1) // group <= last:
+                if group % SMALLEST_GROUP == 0 and (length - 1) // group <= last:
                     return expr, group
     return None
 
@@ -142,7 +147,8 @@ def _split(expr: Expr, summed: Axis, along: Axis) -> Operand:
 def _unguarded_factors(expr: Expr, summed: Axis, guards: list[Expr]) -> Iterator[Expr]:
     for factor in factors_of(expr):
         if isinstance(factor, Guarded) and summed.name not in factor.condition.indices:
-            guards += [] if factor.condition in guards else [factor.condition]
+            if factor.condition not in guards:
+                guards.append(factor.condition)
             yield from _unguarded_factors(factor.value, summed, guards)
         elif factor != Real(1.0):
             yield factor
@@ -166,6 +172,7 @@ def is_codebook(slot: Slot, axis: Axis) -> bool:
 
 
 def _form(expr: Expr, axis: Axis) -> Form | None:
+    """The expression as `(core - zero) * scales + offset`, or None if it cannot be written so."""
     if _is_core(expr, axis):
         return Form(expr)
     if not isinstance(expr, Op) or expr.name not in ("*", "/", "+", "-"):
@@ -181,11 +188,8 @@ def _form(expr: Expr, axis: Axis) -> Form | None:
     left, right = expr.args
     if is_coarse(left, axis) == is_coarse(right, axis):
         return None
-    subtracts = expr.name == "-"
-    if is_coarse(left, axis):
-        varying, added = op("neg", right) if subtracts else right, left
-    else:
-        varying, added = left, op("neg", right) if subtracts else right
+    signed_right = op("neg", right) if expr.name == "-" else right
+    varying, added = (signed_right, left) if is_coarse(left, axis) else (left, signed_right)
     inner = _form(varying, axis)
     if inner is None:
         return None

@@ -46,13 +46,24 @@ def describe(plan: Packed) -> list[str]:
 
 def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) -> Packing:
     lanes, values = instruction.fragment.modes
-    steps = Layout(HALF_K_TILE // instruction.k, WARP_ROWS * instruction.k)
-    elements = DEALT_ROWS.compose(Layout.of(lanes, Layout.of(values, steps)))
-    load_words = (4,) * (recipe.bits // 4) + tuple(size for size in (2, 1) if recipe.bits & size)
-    offsets, end = [], PACKED_ROWS * K_TILE * recipe.bits // 8
+    instructions = Layout(HALF_K_TILE // instruction.k, WARP_ROWS * instruction.k)  # those of half a K tile
+    elements = DEALT_ROWS.compose(Layout.of(lanes, Layout.of(values, instructions)))
+    field_offsets, end = [], PACKED_ROWS * K_TILE * recipe.bits // 8
     for field in recipe.group_fields:
-        offsets.append(end)
+        field_offsets.append(end)
         end += -(-field.owners * field.thread_bytes // 16) * 16
-    depth, rows = (constant(axis.extent) for axis in (recipe.coordinates.k, recipe.coordinates.row))
-    tiles = Layout.compact((-(-depth // K_TILE), -(-rows // PACKED_ROWS), matrices))
-    return Packing(key, elements, load_words, tuple(offsets), end, tiles)
+    k_tiles = -(-constant(recipe.coordinates.k.extent) // K_TILE)
+    n_tiles = -(-constant(recipe.coordinates.row.extent) // PACKED_ROWS)
+    return Packing(
+        key=key,
+        elements=elements,
+        load_words=_widest_loads(recipe.bits),
+        field_offsets=tuple(field_offsets),
+        packed_tile_bytes=end,
+        tiles=Layout.compact((k_tiles, n_tiles, matrices)),
+    )
+
+
+def _widest_loads(words: int) -> tuple[int, ...]:
+    """The fewest loads of 4, 2 or 1 words that read this many. A thread's 32 codes of b bits take b words."""
+    return (4,) * (words // 4) + tuple(size for size in (2, 1) if words & size)

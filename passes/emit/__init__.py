@@ -45,11 +45,11 @@ def verify(plan: Emitted) -> None:
 def describe(plan: Emitted) -> list[str]:
     launches = plan.launches
     lines = [line for launch in launches.run for line in describe_launch("launch", launch)]
-    lines += [
-        f"workspace {each.key}: {show(each.bytes)} bytes{', zeroed' if each.zeroed else ''}"
-        for each in launches.workspace
-    ]
-    lines += ["the output is zeroed first"] if launches.zeroes_output else []
+    for scratch in launches.workspace:
+        zeroed = ", zeroed" if scratch.zeroed else ""
+        lines.append(f"workspace {scratch.key}: {show(scratch.bytes)} bytes{zeroed}")
+    if launches.zeroes_output:
+        lines.append("the output is zeroed first")
     return lines + [line for launch in launches.prepare.launches for line in describe_launch("prepare", launch)]
 
 
@@ -78,7 +78,8 @@ class _Sequence:
 
     def encode(self, name: str, elementwise: Elementwise) -> bool:
         """Returns whether the tensor must be zeroed first."""
-        self.tensors[elementwise.tensor.name], encoding = elementwise.tensor, encoding_of(elementwise)
+        self.tensors[elementwise.tensor.name] = elementwise.tensor
+        encoding = encoding_of(elementwise)
         launches, tables = map_launches(name, encoding, self.plan.request.target, self.tensors)
         self.launches += launches
         self.workspace += tables
@@ -89,13 +90,14 @@ class _Sequence:
 
     def gemm(self) -> bool:
         """Returns whether the output must be zeroed first."""
-        output, fused = self.plan.epilogue, self.plan.tensor_cores and self.plan.tensor_cores.encoding
+        output, cores = self.plan.epilogue, self.plan.tensor_cores
+        fused = cores.encoding if cores else None
         if fused or not needs_encoding(output.tensor):
             self._multiply(output)
             return fused.needs_zeroes if fused else False
-        unrounded = self.tensors[UNROUNDED] = Tensor(
-            UNROUNDED, Format.plain(FLOAT32, len(output.axes)), output.tensor.shape
-        )
+        # The GEMM cannot encode this output, so it stores float32 values for another launch to encode.
+        unrounded = Tensor(UNROUNDED, Format.plain(FLOAT32, len(output.axes)), output.tensor.shape)
+        self.tensors[UNROUNDED] = unrounded
         self._reserve(unrounded, zeroed=False)
         self._multiply(replace(output, tensor=unrounded, overflows=True))
         return self.encode("encode_output", replace(output, value=Slot(UNROUNDED, "", FLOAT32, output.axes)))

@@ -79,11 +79,20 @@ def _tensor_core_launch(
         grid = op("min", grid, m_tiles * stage.n_tiles * tiling.split_k)
     tensor_maps: tuple[TensorMap, ...] = ()
     if isinstance(a, Stored) and a.pitch:
-        rows, box_rows, size = signature.size(work.ROWS), signature.size(work.TILE_ROWS), stage.a.bits // 8
-        tensor_maps = (TensorMap(signature.tensor(a.key), rows, a.length, size, a.pitch * size, box_rows),)
+        element_bytes = stage.a.bits // 8
+        tensor_map = TensorMap(
+            tensor=signature.tensor(a.key),
+            rows=signature.size(work.ROWS),
+            columns=a.length,
+            element_bytes=element_bytes,
+            row_bytes=a.pitch * element_bytes,
+            box_rows=signature.size(work.TILE_ROWS),
+        )
+        tensor_maps = (tensor_map,)
     partials = grid * work.partials_bytes(len(stage.products), tiling) if tiling.split_k > 1 else Int(0)
     workspace = [Scratch(work.PARTIALS, partials)]
-    workspace += [Scratch(work.SORTED_ROWS, stage.m * 4)] if stage.matrices.kind == "gathered" else []
+    if stage.matrices.kind == "gathered":
+        workspace.append(Scratch(work.SORTED_ROWS, stage.m * 4))
     for scratch in workspace:
         signature.tensor(scratch.key, written=True)
     return signature.launch("gemm", stage, grid, tensor_maps), workspace
@@ -96,7 +105,9 @@ def _declare_tensors(stage: TensorCoreStage, signature: Signature) -> None:
         signature.read(a.origin.start, a.origin.present)
     else:
         signature.read(a.value)
-    signature.read(*([a.scales.word] if a.scales else []), *stage.matrices.selectors)
+    if a.scales:
+        signature.read(a.scales.word)
+    signature.read(*stage.matrices.selectors)
     for recipe, packing in zip(stage.recipes, stage.packings):
         signature.tensor(packing.key)
         signature.read(*recipe.registers, *(scale for pair in recipe.scales for scale in pair))

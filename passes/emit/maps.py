@@ -33,8 +33,9 @@ def map_launches(
 def _launch(
     name: str, encoding: Encoding, reduces: WideReduction | None, target: Target, tensors: Mapping[str, Tensor]
 ) -> Launch:
-    elementwise, threads = encoding.elementwise, min(MOST_THREADS_PER_RUN, target.threads)
-    length, threads_per_run = elementwise.last_axis.extent, min(encoding.threads_per_run, threads)
+    elementwise, length = encoding.elementwise, encoding.elementwise.last_axis.extent
+    threads = min(MOST_THREADS_PER_RUN, target.threads)
+    threads_per_run = min(encoding.threads_per_run, threads)
     runs_per_row = Int(1) if encoding.run == length else simplify(op("cdiv", length, encoding.run))
     runs = simplify(product(*(axis.extent for axis in elementwise.axes[:-1]), runs_per_row, op("min", length, 1)))
     runs_per_cta = threads // threads_per_run

@@ -19,9 +19,11 @@ from garrison_dsl.plan.stages import PackStage
 def preparation(plan: Packed) -> Preparation:
     if not plan.packings:
         return Preparation()
-    reader, scaled_late = _group_reader(plan), any(operand.late for operand in plan.b_operands)
+    reader = _group_reader(plan)
+    scaled_late = any(operand.late for operand in plan.b_operands)
     results = [Scratch(FAULTS, Int(4), zeroed=True)]
-    results += [Scratch(ORDER, plan.b_operands[0].along.extent * 4)] if reader else []
+    if reader:
+        results.append(Scratch(ORDER, plan.b_operands[0].along.extent * 4))
     results += [Scratch(packing.key, Int(packing.bytes)) for packing in plan.packings]
     return Preparation(
         group_reader=reader,

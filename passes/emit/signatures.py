@@ -60,9 +60,11 @@ class Signature:
         return self._declare(size.name, "int32")
 
     def derive(self, derived: Derived, passed: bool = True) -> None:
-        """Sizes that the host computes. Those that are not passed to the kernel are only checked against the limit."""
+        """Add sizes that the host computes. A size that is not passed to the kernel is only checked to fit int32."""
         self._derived.update(derived)
-        for size, value in derived.items() if passed else ():
+        if not passed:
+            return
+        for size, value in derived.items():
             if isinstance(value, Int):
                 self._constants[size] = value.value
             else:
@@ -103,7 +105,8 @@ class Signature:
 
 def _semantic(stored: StoredTensor) -> tuple[str, tuple[Expr, ...]]:
     """A tensor is declared in its element type where TIR has one with the same layout, and in its words elsewhere."""
-    member, (*outer, last) = stored.member, [*map(simplify, stored.shape)] or [Int(1)]
+    member = stored.member
+    *outer, last = [simplify(size) for size in stored.shape] or [Int(1)]
     along_last = isinstance(member, Field) and member.along >= len(member.subscripts) - 1
     if along_last and (member.type == E2M1 or (isinstance(member.type, IntType) and member.type.bits in (2, 4))):
         return str(member.type), (*outer, simplify(last * (stored.word.bits // member.type.bits)))

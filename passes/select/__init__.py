@@ -49,8 +49,10 @@ def describe(plan: Selected) -> list[str]:
     if cores := plan.tensor_cores:
         lines += [f"instruction: {each.opcode()}" for each in cores.instructions]
         lines.append(f"rows: {cores.matrices.kind}" + (", B transposed in registers" if cores.transposed else ""))
-        lines += [f"pre-pass {show_elementwise(cores.pre_pass)}"] if cores.pre_pass else []
-        lines += [f"promotion: every {cores.promotion} products"] if cores.promotion else []
+        if cores.pre_pass:
+            lines.append(f"pre-pass {show_elementwise(cores.pre_pass)}")
+        if cores.promotion:
+            lines.append(f"promotion: every {cores.promotion} products")
     lines += [f"A: {each}" for each in dict.fromkeys(map(str, plan.a_plans))]
     lines += [f"B: {each}" for each in dict.fromkeys(map(str, plan.b_plans))]
     lines += [f"scale {show(scale)}: {place}" for scale, place in dict.fromkeys(scale_places(plan))]
@@ -84,7 +86,8 @@ def scatters_columns(plan: Factored) -> bool:
 
 def _on_tensor_cores(plan: Factored) -> Selected:
     _check_operands(plan)
-    matrices, rejections = find_matrices(plan), list[Rejection]()
+    matrices = find_matrices(plan)
+    rejections: list[Rejection] = []
     choice = choose(plan, rejections)
     chosen, offered = choice.instruction, plan.request.target.instructions
     a, pre_pass = activation_plan(plan, matrices, chosen, choice.a_value, choice.a_scales)
@@ -123,8 +126,7 @@ def _fused_encoding(plan: Factored) -> Encoding | None:
 
 
 def _check_operands(plan: Factored) -> None:
-    request, first = plan.request, plan.b_operands[0]
-    needed = weight_names(plan)
+    request, needed = plan.request, weight_names(plan)
     if computed := needed - {argument.name for argument in request.kernel.arguments}:
         raise Unfit(f"the B operand reads '{min(computed)}', which is computed on each call and so cannot be packed")
     if missing := sorted(needed - request.prepared):
@@ -136,19 +138,19 @@ def _check_operands(plan: Factored) -> None:
         raise Unfit("some prepared values overflow the carrier")
     if 0 in (constant(plan.column.extent), *(constant(gemm.axis.extent) for gemm in plan.gemms)):
         raise Unfit("the B operand is empty")
-    row = plan.a_operands[0]
-    for gemm, other_row, column in zip(plan.gemms, plan.a_operands, plan.b_operands):
-        renamed = {gemm.axis: row.along}
-        same_rows = (substitute(other_row.value, renamed), other_row.guard) == (row.value, row.guard)
-        if gemm.axis.extent != row.along.extent or not same_rows:
+    first_a, first_b = plan.a_operands[0], plan.b_operands[0]
+    for gemm, a, b in zip(plan.gemms, plan.a_operands, plan.b_operands):
+        renamed = {gemm.axis: first_a.along}
+        same_a = substitute(a.value, renamed) == first_a.value and a.guard == first_a.guard
+        if gemm.axis.extent != first_a.along.extent or not same_a:
             raise Unfit("the sums have different A operands, and one main loop loads only one")
-        index = column.group_index and substitute(column.group_index, renamed)
-        if (column.along == plan.column) != (first.along == plan.column) or index != first.group_index:
+        index = b.group_index and substitute(b.group_index, renamed)
+        if (b.along == plan.column) != (first_b.along == plan.column) or index != first_b.group_index:
             raise Unfit("the sums' B operands are packed in different orders")
 
 
 def weight_names(plan: Factored) -> set[str]:
-    """The tensors that packing reads. What only picks a matrix is left for the call."""
+    """The tensors that packing reads. A tensor that only picks a matrix, such as expert ids, is left for the call."""
     return {name for operand in plan.b_operands for name in _weights(plan, operand)}
 
 
@@ -162,14 +164,18 @@ def _weights(plan: Factored, operand: Operand) -> Iterator[str]:
 
 
 def _epilogue(plan: Factored, a_unit: float) -> Expr:
-    totals: dict[Expr, Expr] = {}
-    for number, operands in enumerate(zip(plan.a_operands, plan.b_operands)):
-        total: Expr = Accumulator(number)
-        if operands[1].guard != Int(1):
-            total = op("where", operands[1].guard, total, 0.0)
-        outer = [guarded(side.guard, f) if f.indices else f for side in reversed(operands) for f in side.outer]
-        totals[Accumulator(number)] = product(total, *([Real(a_unit)] if a_unit != 1 else []), *outer)
-    value = substitute(plan.epilogue.value, totals)
+    """The spec's epilogue, with each accumulator multiplied by the factors that the main loop leaves out."""
+    scaled: dict[Expr, Expr] = {}
+    for number, (a, b) in enumerate(zip(plan.a_operands, plan.b_operands)):
+        factors: list[Expr] = [Accumulator(number)]
+        if b.guard != Int(1):
+            factors = [op("where", b.guard, Accumulator(number), 0.0)]
+        if a_unit != 1:
+            factors.append(Real(a_unit))
+        for operand in (b, a):
+            factors += [guarded(operand.guard, factor) if factor.indices else factor for factor in operand.outer]
+        scaled[Accumulator(number)] = product(*factors)
+    value = substitute(plan.epilogue.value, scaled)
     if scatters_columns(plan):
         value = substitute(value, {plan.column: sorted_position(plan.column)})
     return simplify(value)

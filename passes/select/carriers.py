@@ -1,10 +1,10 @@
-"""For `select`: the best instruction whose carriers hold both operands."""
+"""The fastest instruction whose carriers hold both operands."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import BlockScale, Carrier, Instruction
 from garrison_dsl.ir.expr import Expr, Int, constant, op
@@ -20,14 +20,14 @@ from garrison_dsl.passes.select.operands import Unfit
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.results import Factored, Form, Operand, Rejection
 
-LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
+LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1  # more int8 products than this could overflow an int32 accumulator
 
 
 @dataclass(frozen=True)
 class Choice:
     instruction: Instruction
     a_value: Expr  # in the carrier
-    a_unit: float = 1.0
+    a_unit: float = 1.0  # A's values travel divided by this
     a_scales: tuple[Expr, ...] = ()
     b_units: tuple[float, ...] = ()
     promotion: int | None = None
@@ -35,58 +35,68 @@ class Choice:
 
 
 def choose(plan: Factored, rejections: list[Rejection]) -> Choice:
-    row = plan.a_operands[0]
-    if row.form and core_values(row):
+    a = plan.a_operands[0]
+    if a.form and core_values(a):
         try:
-            return _narrow(plan, row, row.form, rejections)
+            return _narrow(plan, a, a.form, rejections)
         except Unfit as unfit:
             rejections.append(Rejection("an 8-bit instruction", str(unfit)))
     return _wide(plan)
 
 
-def _narrow(plan: Factored, row: Operand, form: Form, rejections: list[Rejection]) -> Choice:
+def _narrow(plan: Factored, a: Operand, form: Form, rejections: list[Rejection]) -> Choice:
+    """An instruction of at most 8 bits. It multiplies the two cores, and the scales are applied by it or after it."""
     target, scales = plan.request.target, _inner_scales(plan)
     offered = [each for each in target.instructions if each.bits <= 8]
-    # Integers prefer the integer instruction, whose sums are exact.
+    # Integers prefer the integer instruction, whose accumulators are exact.
     offered.sort(key=lambda each: each.sums_integers != form.core.integer)
     passed_over = None
     for instruction in offered:
         if instruction.scale and not scales:
             continue
-        a_unit = _unit(plan, row, instruction.b_type)
-        units = [_unit(plan, column, instruction.a_type) for column in plan.b_operands]
-        if not a_unit or not all(units):
+        # The operands are swapped, so A travels in the instruction's `b_type`.
+        a_unit = _unit(plan, a, instruction.b_type)
+        b_units = tuple(filter(None, (_unit(plan, b, instruction.a_type) for b in plan.b_operands)))
+        if not a_unit or len(b_units) < len(plan.b_operands):
             continue
-        if instruction.scale and (why := _why_not_native(plan, instruction.scale)):
+        a_value = form.core if a_unit == 1 else op("*", form.core, 1 / a_unit)
+        choice = Choice(instruction, a_value, a_unit, form.scales, b_units)
+        if instruction.scale:
+            why = _why_not_native(plan, instruction.scale)
+            if why is None:
+                return choice
             passed_over = passed_over or Rejection("a block-scaled instruction", why)
             continue
-        if not instruction.scale:
-            rejections += filter(None, [passed_over])
-        value = form.core if a_unit == 1 else op("*", form.core, 1 / a_unit)
-        promotion = None if instruction.scale else _promotion(instruction, scales, constant(row.along.extent))
-        folds = not instruction.scale and _folds_scales(plan, form, instruction.a_type)
-        promotion = K_TILE if folds else promotion
-        return Choice(instruction, value, a_unit, form.scales, tuple(filter(None, units)), promotion, folds)
+        if passed_over:
+            rejections.append(passed_over)
+        promotion = _promotion(instruction, scales, constant(a.along.extent))
+        if _folds_scales(plan, form, instruction.a_type):
+            return replace(choice, promotion=K_TILE, folds_scales=True)
+        return replace(choice, promotion=promotion)
     carriers = ", ".join(dict.fromkeys(str(each.a_type) for each in offered))
     raise Unfit(f"the two cores are not both exact in one of {target.name}'s 8-bit carriers ({carriers})")
 
 
 def _unit(plan: Factored, operand: Operand, carrier: Carrier) -> float | None:
-    """A carrier below a byte takes codes as they are, so it must not be wider than they are."""
+    """The power of two by which to divide the operand's core so that the carrier holds it exactly, if there is one."""
+    if carrier.bits == 8:
+        return exact_unit(operand, carrier)
+    # A carrier below a byte is stored as its own codes. It takes no zero point, and must not make the weights larger.
     is_plain = operand.form and operand.form.zero is None and Joined(operand.codes).bits >= carrier.bits
-    return exact_unit(operand, carrier) if carrier.bits == 8 or (is_plain and plan.request.trust == "recipe") else None
+    return exact_unit(operand, carrier) if is_plain and plan.request.trust == "recipe" else None
 
 
 def _inner_scales(plan: Factored) -> list[tuple[Expr, int]]:
-    """The scales that vary along the sum, each with its grain within a stage."""
-    row, scales = plan.a_operands[0], []
+    """The scales that vary along K, each with its group size within a K tile."""
+    a = plan.a_operands[0]
+    scales = []
     if plan.b_operands[0].along == plan.column:
         raise Unfit("the B operand's scales are shared along N, not along K")
-    for operand in (row, *plan.b_operands):
+    for operand in (a, *plan.b_operands):
         form = operand.form
         if form is None or core_values(operand) is None:
             raise Unfit("the B operand has no core of at most 8 bits")
-        if form.offset is not None or (operand is row and form.zero is not None):
+        if form.offset is not None or (operand is a and form.zero is not None):
             raise Unfit(
                 f"{show(form.offset or form.zero or Int(0))} is added, so it cannot be applied to partial accumulators"
             )
@@ -113,32 +123,34 @@ def _why_not_native(plan: Factored, block: BlockScale) -> str | None:
 
 
 def _folds_scales(plan: Factored, a_form: Form, carrier: Carrier) -> bool:
-    whole_stages = all(group_size(scale, plan.a_operands[0].along) % K_TILE == 0 for scale in a_form.scales)
-    allowed = plan.request.may_fold and plan.request.trust == "recipe" and whole_stages
-    return allowed and all(Fold.of(column, carrier) for column in plan.b_operands)
+    whole_k_tiles = all(group_size(scale, plan.a_operands[0].along) % K_TILE == 0 for scale in a_form.scales)
+    allowed = plan.request.may_fold and plan.request.trust == "recipe" and whole_k_tiles
+    return allowed and all(Fold.of(b, carrier) for b in plan.b_operands)
 
 
-def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], depth: int) -> int | None:
-    for scale, run in scales:
-        if run < instruction.k:
+def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], k: int) -> int | None:
+    """After how many products the partial accumulators must join the float32 ones. None means only at the end."""
+    for scale, size in scales:
+        if size < instruction.k:
             raise Unfit(f"the scale {show(scale)} changes within the {instruction.k} products of one instruction")
     if scales:
-        return min(run for _, run in scales)
-    lasts = depth <= LONGEST_INTEGER_SUM if instruction.sums_integers else instruction.accumulator_bits >= 24
-    return None if lasts else K_TILE
+        return min(size for _, size in scales)
+    holds_all_of_k = k <= LONGEST_INTEGER_SUM if instruction.sums_integers else instruction.accumulator_bits >= 24
+    return None if holds_all_of_k else K_TILE
 
 
 def _wide(plan: Factored) -> Choice:
-    row = plan.a_operands[0]
-    plain = [slot for operand in (row, *plan.b_operands) for slot in _plain_factors(operand)]
+    """A 16-bit instruction. Both operands are decoded first, scales included."""
+    a = plan.a_operands[0]
+    plain = [slot for operand in (a, *plan.b_operands) for slot in _plain_factors(operand)]
     carrier: Carrier = FLOAT16 if any(slot.type == FLOAT16 for slot in plain) else BFLOAT16
     for slot in plain:
         if not contains_type(carrier, slot.type):
             raise Unfit(f"'{slot.tensor}' is a plain {slot.type} argument, which a {carrier} instruction would narrow")
-    if carrier == FLOAT16 and not _fits_float16(row):
-        raise Unfit(f"the A operand {show(row.value)} could overflow float16, which a plain argument requires")
+    if carrier == FLOAT16 and not _fits_float16(a):
+        raise Unfit(f"the A operand {show(a.value)} could overflow float16, which a plain argument requires")
     offered = plan.request.target.instructions
-    return Choice(next(each for each in offered if each.a_type == carrier), row.value)
+    return Choice(next(each for each in offered if each.a_type == carrier), a.value)
 
 
 def _plain_factors(operand: Operand) -> Iterator[Slot]:
@@ -149,9 +161,9 @@ def _plain_factors(operand: Operand) -> Iterator[Slot]:
             yield factor
 
 
-def _fits_float16(row: Operand) -> bool:
-    if isinstance(row.value, Slot):
-        return contains_type(FLOAT16, row.value.type)
-    values = core_values(row)
-    bare = row.form is not None and row.form.core == row.value
+def _fits_float16(a: Operand) -> bool:
+    if isinstance(a.value, Slot):
+        return contains_type(FLOAT16, a.value.type)
+    values = core_values(a)
+    bare = a.form is not None and a.form.core == a.value
     return bare and values is not None and max(map(abs, finite(values))) <= FLOAT16.largest

@@ -29,7 +29,7 @@ class Joined:
     @property
     def code(self) -> Expr:
         total: Expr = Int(0)
-        for part, first in self._firsts():
+        for part, first in self._first_bits():
             raw = Code(part, part.type) if isinstance(part, Slot) else part - interval(part)[0]
             total = total + raw * (1 << first)
         return total
@@ -37,19 +37,19 @@ class Joined:
     def parts_of(self, code: Expr) -> dict[Expr, Expr]:
         """Each part's value, given the joined code."""
         values: dict[Expr, Expr] = {}
-        for part, first in self._firsts():
+        for part, first in self._first_bits():
             raw = bit_field(code, first, code_bits(part)) if len(self.parts) > 1 else code
             values[part] = Bitcast(part.type, raw) if isinstance(part, Slot) else raw + interval(part)[0]
         return values
 
     def numbers_of(self, code: int) -> dict[Expr, float]:
         values: dict[Expr, float] = {}
-        for part, first in self._firsts():
+        for part, first in self._first_bits():
             raw = code >> first & (1 << code_bits(part)) - 1
             values[part] = part.type.value(raw) if isinstance(part, Slot) else raw + interval(part)[0]
         return values
 
-    def _firsts(self) -> list[tuple[Expr, int]]:
+    def _first_bits(self) -> list[tuple[Expr, int]]:
         return [(part, sum(map(code_bits, self.parts[:number]))) for number, part in enumerate(self.parts)]
 
 
@@ -72,7 +72,7 @@ def finite(values: tuple[float, ...]) -> list[float]:
 
 
 def exact_unit(operand: Operand, carrier: Carrier) -> float | None:
-    """The power of two nearest 1 by which the core, less its zero point, is exact in the carrier."""
+    """The power of two nearest 1 such that `(core - zero) / unit` is always exact in the carrier."""
     values = core_values(operand)
     if values is None or operand.form is None:
         return None

@@ -32,17 +32,17 @@ from garrison_dsl.plan.stores import stores_of
 
 
 def encoding_of(elementwise: Elementwise) -> Encoding:
-    tensor, (slots, values) = elementwise.tensor, _fields(elementwise)
+    tensor = elementwise.tensor
+    slots, values = _fields(elementwise)
     reductions = [each for each in walk(*values.values()) if isinstance(each, Reduce)]
     runs = {
         each: run for each in reductions if each.kind != "mean" and (run := _run(slots[each.field], elementwise.axes))
     }
     run = min(runs.values(), key=lambda each: interval(each)[1], default=Int(CHUNK))
     local = tuple(each for each in reductions if runs.get(each) == run)
-    wide = (each for each in reductions if each not in local)
-    encoding = Encoding(
-        elementwise, run, local, tuple(_wide(tensor, each, slots[each.field], n) for n, each in enumerate(wide))
-    )
+    others = (each for each in reductions if each not in local)
+    wide = tuple(_wide(tensor, each, slots[each.field], number) for number, each in enumerate(others))
+    encoding = Encoding(elementwise, run, local, wide)
     stores = []
     for name, value in values.items():
         chunk = [(encoding.in_chunk(slots[name], i), encoding.in_chunk(value, i)) for i in range(CHUNK)]
@@ -71,7 +71,8 @@ def _fields(elementwise: Elementwise) -> tuple[dict[str, Slot], dict[str, Expr]]
         rounded: Expr = Round(field.type, value)
         if field.bound is not None:
             value = rounded = op("clamp", rounded, 0, storage.sized(field.bound) - 1)
-        values[field.name], known[FieldValue(field.name, field.type)] = value, rounded
+        values[field.name] = value
+        known[FieldValue(field.name, field.type)] = rounded
     for name, path in format.paths.items():
         subscripts = (simplify(substitute(each, known)) for each in path.subscripts)
         slots[name] = Slot(tensor.name, name, path.field.type, (*leading, *subscripts))
@@ -144,7 +145,7 @@ def _determines(subscripts: Sequence[Expr], variables: Sequence[Expr]) -> bool:
 
 
 def _digit(term: Expr) -> tuple[Expr, int, int]:
-    """The variable, and the place values from which and up to which the term shows it."""
+    """A term `variable // first % radix` as the variable, `first` and `first * radix`."""
     match term:
         case Op("%", (Op("//", (variable, Int(first))), Int(radix))):
             return variable, first, first * radix

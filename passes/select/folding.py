@@ -1,7 +1,7 @@
-"""Folding power-of-two scales into an 8-bit float, so that partial sums are promoted once a stage and not once a run.
+"""Folding power-of-two scales into an FP8 carrier, so that promotion happens once a K tile and not once a group.
 
-A run's scale is stored as its distance from the largest one in the stage, which alone is promoted. Adding that distance
-to the exponents in a table of eight magnitudes is exact while they stay normal. Packing checks each element.
+A group's scale is stored as its distance from the largest scale in the K tile, which alone is promoted. Adding that
+distance to the exponents in a table of eight magnitudes is exact while they stay normal. Packing checks each element.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from garrison_dsl.passes.select.cores import core_values
 from garrison_dsl.plan.packing import K_TILE, THREAD_CODES, code_word
 from garrison_dsl.plan.results import Operand
 
-_SHORTEST_RUN, _LEAST_SPAN = 32, 8
-# A word holds two registers: magnitudes in the nibbles that a permute reads, signs where one mask finds them.
+_SMALLEST_GROUP, _LEAST_SPAN = 32, 8
+# A word holds the codes of two registers. Magnitudes lie in the nibbles that prmt reads, and signs under one mask.
 PLACES = tuple(
     (*(slot * 4 + bit for bit in range(3)), slot // 8 * 32 + slot % 4 * 8 + (3 if slot % 8 >= 4 else 7))
     for slot in range(THREAD_CODES)
@@ -33,27 +33,31 @@ class Fold:
     carrier: FloatType
     values: tuple[float, ...]
     lift: int  # the power of two that makes the smallest magnitude normal
-    span: int  # how many binades a run's scale may lie below the largest
+    span: int  # how many binades a group's scale may lie below the largest
     top: Expr  # the largest scale's code
-    rise: Expr  # from 0 to `span`
+    rise: Expr  # how far a group's scale lies above the smallest that is allowed: from 0 to `span`
 
     @staticmethod
     def of(operand: Operand, carrier: Carrier) -> Fold | None:
+        """None unless the operand is 4-bit codes of up to seven magnitudes, times one E8M0 scale for each group."""
         form, values, along = operand.form, core_values(operand), operand.along
-        if not (form and values and isinstance(carrier, FloatType)) or (carrier.bits, len(values)) != (8, 16):
+        if not (form and values and isinstance(carrier, FloatType)) or carrier.bits != 8 or len(values) != 16:
             return None
-        scale, sizes = form.scales[0] if len(form.scales) == 1 else None, sorted({abs(each) for each in values} - {0})
-        if not (isinstance(scale, Slot) and scale.type == E8M0) or form.zero is not None or form.offset is not None:
+        if len(form.scales) != 1 or form.zero is not None or form.offset is not None:
             return None
-        run = math.gcd(group_size(scale, along), K_TILE)
-        if not (_SHORTEST_RUN <= run < K_TILE and 0 < len(sizes) < 8 and all(map(math.isfinite, values))):
+        (scale,) = form.scales
+        if not (isinstance(scale, Slot) and scale.type == E8M0):
             return None
-        lift = 2 - carrier.bias - math.frexp(sizes[0])[1]
-        span = math.floor(math.log2(carrier.largest / sizes[-1])) - lift
-        if span < _LEAST_SPAN or not holds_exactly(carrier, (math.ldexp(size, lift) for size in sizes)):
+        group = math.gcd(group_size(scale, along), K_TILE)
+        magnitudes = sorted({abs(each) for each in values} - {0})
+        if not (_SMALLEST_GROUP <= group < K_TILE and 0 < len(magnitudes) < 8 and all(map(math.isfinite, values))):
             return None
-        code, first = Code(scale, E8M0), along // K_TILE * K_TILE
-        codes = [at(code, {along: op("min", first + step, along.extent - 1)}) for step in range(0, K_TILE, run)]
+        lift = 2 - carrier.bias - math.frexp(magnitudes[0])[1]
+        span = math.floor(math.log2(carrier.largest / magnitudes[-1])) - lift
+        if span < _LEAST_SPAN or not holds_exactly(carrier, (math.ldexp(each, lift) for each in magnitudes)):
+            return None
+        code, tile_start = Code(scale, E8M0), along // K_TILE * K_TILE
+        codes = [at(code, {along: op("min", tile_start + k, along.extent - 1)}) for k in range(0, K_TILE, group)]
         top = reduce(lambda a, b: op("max", a, b), codes)
         return Fold(carrier, values, lift, span, top, simplify(op("clamp", code - top + span, 0, span)))
 
@@ -67,11 +71,11 @@ class Fold:
 
     @property
     def scale(self) -> Expr:
-        """What a run's scale comes to."""
+        """The scale that a group ends up with. It differs from the stored one if that lies more than `span` below."""
         return op("*", Bitcast(E8M0, self.top), op("exp2", op("*", self.rise - self.span, 1.0)))
 
     def register(self, number: int, exponent: Expr) -> Expr:
-        """`exponent` is the run's rise, at the place of the carrier's exponent."""
+        """One register of the carrier. `exponent` is the group's `rise`, shifted to the carrier's exponent field."""
         codes, tables = code_word(number // 2), []
         for four in (self._magnitudes[:4], self._magnitudes[4:]):
             lowest = sum(

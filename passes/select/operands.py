@@ -14,7 +14,7 @@ from garrison_dsl.ir.lowered import Axis, Code, Slot, Within, guarded, word
 from garrison_dsl.ir.numbers import nearest_code
 from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
 from garrison_dsl.ir.text import show
-from garrison_dsl.ir.types import E2M1, FLOAT32
+from garrison_dsl.ir.types import E2M1, FLOAT32, ElementType
 from garrison_dsl.plan.encoding import Elementwise
 from garrison_dsl.plan.operands import CHUNK_BYTES, Computed, Matrices, OperandPlan, Prepared, RowScales, Stored
 from garrison_dsl.plan.packing import K_TILE
@@ -25,7 +25,7 @@ MOST_MATRICES = 2048  # their table lies in shared memory
 
 
 class Unfit(Exception):
-    """Why a faster way cannot be taken."""
+    """A faster kernel or instruction cannot be used. The message says why, for `explain`."""
 
 
 def find_matrices(plan: Factored) -> Matrices:
@@ -86,7 +86,8 @@ def activation_plan(
         scales=_row_scales(operand, instruction, scales),
     )
     computed = routed_for(computed, instruction)
-    start, pre_pass, chunk = _dense_start(plan, value, carrier, axis), None, computed.chunk_values
+    start, chunk = _dense_start(plan, value, carrier, axis), computed.chunk_values
+    pre_pass = None
     keeps_its_bits = carrier.bits == instruction.bits or carrier == E2M1
     if isinstance(value, Slot) and start is not None and length % chunk == 0 and keeps_its_bits:
         key = locate(plan.tensors[value.tensor], value).key
@@ -94,7 +95,8 @@ def activation_plan(
         return computed, None  # a pre-pass could not store this carrier, which exists only on the chip
     else:
         pre_pass = _pre_pass(plan, value, carrier, -(-length // chunk) * chunk)
-        key, length, present = COPIED_A, constant(pre_pass.axes[-1].extent), Int(1)
+        key, length = COPIED_A, constant(pre_pass.axes[-1].extent)
+        present = Int(1)  # the pre-pass has written zeros for absent rows
         start = simplify(flat_index(pre_pass.axes[:-1], pre_pass.tensor.shape[:-1]) * length)
     by_tma = plan.request.target.has_tma and matrices.kind != "gathered" and present == Int(1)
     pitch = _pitch(plan, start, length) if by_tma else None
@@ -108,13 +110,16 @@ def routed_for(a: OperandPlan, instruction: Instruction) -> OperandPlan:
 
 
 def _semantic_type(plan: Factored, value: Expr) -> str:
-    """The element types of the fields that change fastest along the sum."""
-    slots, summed = [each for each in walk(value) if isinstance(each, Slot)], [gemm.axis for gemm in plan.gemms]
-    codes = [slot for slot in slots if any(group_size(slot, axis) == 1 for axis in summed)] or slots
-    names = (
-        str(slot.type).partition("(")[0] + (str(slot.type.bits) if "(" in str(slot.type) else "") for slot in codes
-    )
-    return " and ".join(dict.fromkeys(names)) or "computed"
+    """The element types of the fields that change fastest along K."""
+    slots = [each for each in walk(value) if isinstance(each, Slot)]
+    codes = [slot for slot in slots if any(group_size(slot, gemm.axis) == 1 for gemm in plan.gemms)] or slots
+    return " and ".join(dict.fromkeys(_short_name(slot.type) for slot in codes)) or "computed"
+
+
+def _short_name(element: ElementType) -> str:
+    """A type that is written with arguments is named by its width instead, as in `table4`."""
+    name, has_arguments, _ = str(element).partition("(")
+    return f"{name}{element.bits}" if has_arguments else name
 
 
 def _pre_pass(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elementwise:
@@ -131,16 +136,17 @@ def _pre_pass(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Ele
 
 
 def _row_scales(operand: Operand, instruction: Instruction, scales: tuple[Expr, ...]) -> RowScales | None:
-    """The word is that of the group which starts at the summed index."""
+    """A's scales as the kernel reads them: one word for the group that starts at the summed index."""
     axis, block = operand.along, instruction.scale
     if block is None:
         scale = op("*", guarded(operand.guard, product(*scales)), 1.0)
-        run = math.gcd(K_TILE, *(group_size(each, axis) for each in scales))
-        return RowScales(scale, run, "float32") if scales else None
+        size = math.gcd(K_TILE, *(group_size(each, axis) for each in scales))
+        return RowScales(scale, size, "float32") if scales else None
     code = guarded(operand.guard, Code(scales[0], block.type)) if scales else Int(nearest_code(block.type, 1))
-    last, codes = (constant(axis.extent) - 1) // block.group_size, Int(0)
+    last_group = (constant(axis.extent) - 1) // block.group_size
+    codes: Expr = Int(0)
     for byte in range(instruction.k_per_scale_word // block.group_size):
-        place = op("min", axis // block.group_size + byte, last) * block.group_size
+        place = op("min", axis // block.group_size + byte, last_group) * block.group_size
         codes = word("deposit", codes, substitute(code, {axis: place}), 8 * byte)
     return RowScales(codes, instruction.k_per_scale_word, "uint32", instruction.uses_tensor_memory)
 
@@ -152,12 +158,13 @@ def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> E
     place = locate(plan.tensors[value.tensor], value)
     bit = simplify(place.byte() * 8 + place.shift)
     first = at(bit, {axis: Int(0)})
-    step = Linear.of(bit - first)
-    dense = step.terms == {axis: carrier.bits} and not step.constant
+    stride = Linear.of(bit - first)
+    dense = stride.terms == {axis: carrier.bits} and not stride.constant
     return simplify(first // carrier.bits) if dense and Linear.of(first).divisor % (8 * CHUNK_BYTES) == 0 else None
 
 
 def _pitch(plan: Factored, start: Expr, length: int) -> int | None:
+    """The elements from one row to the next, if the rows are evenly spaced and do not overlap."""
     row = simplify(flat_index(plan.rows, [axis.extent for axis in plan.rows]))
     pitch = Linear.of(start).divisor or length
     return pitch if pitch >= length and not Linear.of(start - row * pitch).divisor else None
