@@ -56,22 +56,24 @@ class GroupField:
 
 @dataclass(frozen=True)
 class Recipe:
+    """What `prepare` stores for each element of B, and the instructions that turn it into registers of the carrier."""
+
     kind: str
     coordinates: Coordinates
     carrier: Carrier
-    code: Expr
+    code: Expr  # what is stored for an element
     bits: int
     places: tuple[tuple[int, ...], ...]  # for each of a thread's 32 codes, where its bits lie in the thread's words
     group_fields: tuple[GroupField, ...]
     registers: tuple[Expr, ...]  # for both halves, in terms of `code_word` and `group_word`
-    scales: tuple[tuple[Expr, Expr], ...]  # of a thread's two rows, for each run: reals, or words of block scales
+    scales: tuple[tuple[Expr, Expr], ...]  # of a thread's two rows, for each group: floats, or words of block scales
     multiplier: float  # restores what the registers leave out
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
-    roundings: int
+    roundings: int  # to the carrier, which the error bound counts
     steps: float  # instructions for each register
     nibbles: tuple[Expr, ...] = ()  # words of eight codes each, if a table is looked up
     pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of `nibbles` each, in the same way
-    folds: bool = False  # it needs tame scales, and a request with `may_fold` off gets one that does not
+    folds: bool = False  # it is exact only for scales in a narrow range, so a request must allow it by `may_fold`
 
     @property
     def shares_scales(self) -> bool:

@@ -1,7 +1,8 @@
-"""Derive each column operand's recipe: what `prepare` stores, and the instructions that turn it into the carrier."""
+"""Derive each B operand's recipe: what `prepare` stores, and the instructions that turn it into the carrier."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from garrison_dsl.ir.expr import Expr, Int, constant, op, product, rewrite, substitute, walk
@@ -45,7 +46,8 @@ def describe(plan: Unpacked) -> list[str]:
         for index, field in enumerate(recipe.group_fields):
             lines.append(f"  field{index}: {field.bits} bits for each group of {field.group_size}: {show(field.code)}")
         lines += [f"  register {index}: {show(recipe.registers[index])}" for index in range(4)]
-        lines += [f"  left for the epilogue: {recipe.multiplier:g}"] if recipe.multiplier != 1 else []
+        if recipe.multiplier != 1:
+            lines.append(f"  left for the epilogue: {recipe.multiplier:g}")
     return [*lines, f"error bound: {describe_precision(plan.precision)}"]
 
 
@@ -59,31 +61,27 @@ def describe_precision(precision: Precision) -> str:
 
 def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Recipe:
     operand, summed = plan.b_operands[number], plan.gemms[number].axis
-    row, depth = (summed, plan.column) if cores.transposed else (plan.column, summed)
+    row, k = (summed, plan.column) if cores.transposed else (plan.column, summed)
     selectors = cores.matrices.selectors
     matrix = tuple(Axis(f"matrix{index}", selector.size) for index, selector in enumerate(selectors))
-    coordinates = Coordinates(Axis("row", row.extent), Axis("k", depth.extent), matrix)
-    names: dict[Expr, Expr] = {row: coordinates.row, depth: coordinates.k, **dict(zip(selectors, matrix))}
+    coordinates = Coordinates(Axis("row", row.extent), Axis("k", k.extent), matrix)
+    names: dict[Expr, Expr] = {row: coordinates.row, k: coordinates.k, **dict(zip(selectors, matrix))}
 
     def rename(expr: Expr) -> Expr:
         return simplify(rewrite(substitute(expr, names), _clamp_gather))
 
-    form, carrier = operand.form, cores.instruction.a_type
-    if form:
-        zero, offset = form.zero and rename(form.zero), form.offset and rename(form.offset)
-        form = Form(rename(form.core), zero, tuple(map(rename, form.scales)), offset)
-    value, unsorted = rename(operand.value), rename(operand.unsorted)
-    renamed = Operand(coordinates.k, Int(1), (), (), value, tuple(map(rename, operand.codes)), form, unsorted)
+    renamed, carrier = _renamed(operand, coordinates.k, rename), cores.instruction.a_type
     builder = RecipeBuilder(renamed, coordinates, cores.instruction, unit, cores.promotion)
-    recipe = (
-        builder.folded() if cores.folds_scales else builder.build(plan.request.trust == "recipe", plan.request.may_fold)
-    )
+    if cores.folds_scales:
+        recipe = builder.folded()
+    else:
+        recipe = builder.build(short=plan.request.trust == "recipe", may_fold=plan.request.may_fold)
 
     # Either direction may use this packing, and the transposed one applies each packed row's scale in registers.
     per_row = [rename(factor) for factor in (*operand.late, *operand.outer) if row.name in factor.indices]
     packable = all(slot.tensor in plan.request.prepared for slot in _slots(*per_row))
     if per_row and packable and carrier == FLOAT16:
-        whole = op("*", product(value, *per_row), 1 / recipe.multiplier)
+        whole = op("*", product(renamed.value, *per_row), 1 / recipe.multiplier)
         recipe = replace(recipe, faults=recipe.faults + overflows(whole, carrier) * WHOLE_OVERFLOWS)
     if operand.late:
         late = product(*map(rename, operand.late))
@@ -91,6 +89,28 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
         registers = tuple(times_in_float32(each, scales[i % 2], carrier) for i, each in enumerate(recipe.registers))
         recipe = replace(recipe, registers=registers, roundings=recipe.roundings + 1, steps=recipe.steps + 5)
     return recipe
+
+
+def _renamed(operand: Operand, k: Axis, rename: Callable[[Expr], Expr]) -> Operand:
+    """The part of the operand that is packed, in the recipe's coordinates."""
+    form = operand.form
+    if form:
+        form = Form(
+            core=rename(form.core),
+            zero=form.zero and rename(form.zero),
+            scales=tuple(map(rename, form.scales)),
+            offset=form.offset and rename(form.offset),
+        )
+    return Operand(
+        along=k,
+        guard=Int(1),
+        outer=(),
+        late=(),
+        value=rename(operand.value),
+        codes=tuple(map(rename, operand.codes)),
+        form=form,
+        unsorted=rename(operand.unsorted),
+    )
 
 
 def _slots(*exprs: Expr) -> list[Slot]:
@@ -105,22 +125,22 @@ def _clamp_gather(expr: Expr) -> Expr:
 
 
 def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
-    depth = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
-    precision = Precision.of_float32_sum(
-        depth, _FLUSHED if plan.request.target.flushes_subnormals else _SMALLEST_FLOAT32
-    )
+    k = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
+    underflow = _FLUSHED if plan.request.target.flushes_subnormals else _SMALLEST_FLOAT32
+    precision = Precision.of_float32_sum(k, underflow)
     if plan.tensor_cores is None:
         return precision
-    instruction, carrier = plan.tensor_cores.instruction, plan.tensor_cores.instruction.a_type
+    instruction = plan.tensor_cores.instruction
+    carrier = instruction.a_type
     if instruction.accumulator_bits < 24:
         mantissa = max(each.man for each in (carrier, instruction.b_type) if isinstance(each, FloatType))
-        run = plan.tensor_cores.promotion or depth
+        run = plan.tensor_cores.promotion or k
         precision = precision.with_short_accumulator(instruction.accumulator_bits, run, instruction.k, mantissa)
     if not isinstance(carrier, FloatType) or carrier.bits <= 8:
-        return precision
-    row = plan.a_operands[0].value
-    row_rounds = not (isinstance(row, Slot) and contains_type(carrier, row.type))
-    roundings = max(recipe.roundings for recipe in recipes) + row_rounds
+        return precision  # a narrow carrier is chosen only if it holds both cores exactly
+    roundings, a = max(recipe.roundings for recipe in recipes), plan.a_operands[0].value
+    if not (isinstance(a, Slot) and contains_type(carrier, a.type)):
+        roundings += 1
     outer = any(operand.outer for operand in (*plan.a_operands, *plan.b_operands))
     slack = 2 * carrier.value(1) * max(recipe.multiplier if outer else 1 for recipe in recipes)
     return replace(precision.with_roundings(roundings, unit_roundoff(carrier) * 1.03), underflow=slack)

@@ -1,4 +1,4 @@
-"""For `unpack`: short ways from a core's codes to its values in the carrier, found from the values alone."""
+"""Short instruction sequences from a core's codes to its values in the carrier, found from the values alone."""
 
 from __future__ import annotations
 
@@ -63,8 +63,9 @@ def find_centred_decoder(values: tuple[float, ...], carrier: Carrier) -> Decoder
     count, step = len(values), -2 * min(values) / len(values)
     if sorted(values) != [step * (each - count // 2) for each in range(count)] or math.frexp(step)[0] != 0.5:
         return None
-    size_bits, found = count.bit_length() - 2, []
-    recode = tuple(int(abs(value / step + 0.5)) + (value < 0) * count // 2 for value in values)
+    size_bits, sign = count.bit_length() - 2, count // 2
+    recode = tuple(int(abs(value / step + 0.5)) + (sign if value < 0 else 0) for value in values)
+    found = []
     for half_bit in range(BFLOAT16.man + 1 - size_bits):
         extraction = plan_extraction((*range(half_bit + 1, half_bit + 1 + size_bits), 15), 16)
         registers = _each(extraction, partial(extraction.register, background=1 << half_bit))
@@ -117,10 +118,9 @@ def _integers(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
     extraction = plan_extraction(tuple(range(bits)), carrier.bits)
     recode = tuple(max(count - low, 0) % (1 << bits) for count in counts)
     if isinstance(carrier, IntType):
-        fits = carrier.lowest <= low and high <= carrier.largest
-        return (
-            Decoder("integer", extraction, recode, _each(extraction, extraction.register), gap, -low) if fits else None
-        )
+        if low < carrier.lowest or high > carrier.largest:
+            return None
+        return Decoder("integer", extraction, recode, _each(extraction, extraction.register), gap, bias=-low)
     if carrier.bits == 8 or max(-low, high) > 2 << carrier.man:
         return None
     base = 1 << carrier.man
@@ -159,7 +159,7 @@ def _bit_fields(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
 
 
 def _table(values: tuple[float, ...], carrier: Carrier) -> Decoder | None:
-    """At most 16 values, looked up a byte at a time: one permute picks four bytes out of eight."""
+    """At most 16 values, looked up a byte at a time: one prmt picks four bytes out of eight."""
     bits = len(values).bit_length() - 1
     if bits > 4:
         return None
@@ -204,11 +204,11 @@ def _lowest_bit(value: float) -> int:
 
 
 def _cost(decoder: Decoder) -> int:
-    return count_steps(decoder.registers) + len(decoder.registers) * bool(decoder.bias)
+    return count_steps(decoder.registers) + (len(decoder.registers) if decoder.bias else 0)
 
 
 def count_steps(registers: tuple[Expr, ...]) -> int:
-    """A splat is free, because it folds into the instruction that uses it."""
+    """The instructions that compute these registers. A splat is free: it folds into the instruction that uses it."""
     return sum(
         bool(each.children) and not (isinstance(each, Call) and each.name == "splat") for each in walk(*registers)
     )
@@ -237,7 +237,7 @@ def _check_every_code(
 def _run(expr: Expr, words: dict[Expr, int]) -> int:
     if not isinstance(expr, Call):
         return expr.value if isinstance(expr, Int) else words[expr]
-    return _STEPS[expr.name](*(_run(arg, words) for arg in expr.args)) & ALL_BITS
+    return _INSTRUCTIONS[expr.name](*(_run(arg, words) for arg in expr.args)) & ALL_BITS
 
 
 def _subtract_pairs(carrier: FloatType) -> Callable[[int, int], int]:
@@ -247,7 +247,7 @@ def _subtract_pairs(carrier: FloatType) -> Callable[[int, int], int]:
     return lambda a, b: lane(a, b) | lane(a >> 16, b >> 16) << 16
 
 
-_STEPS: dict[str, Callable[..., int]] = {
+_INSTRUCTIONS: dict[str, Callable[..., int]] = {
     "shl": lambda a, count: a << count,
     "shr": lambda a, count: a >> count,
     "shf_r": lambda low, high, count: (high << 32 | low) >> count,

@@ -1,4 +1,4 @@
-"""For `unpack`: where to store a thread's codes so that few instructions bring them to where a recipe wants them.
+"""Where to store a thread's codes so that few instructions bring them to where a recipe wants them.
 
 A register is cut into lanes, and a code's bits must end up at given places in its lane. One shift and one mask
 fetch some of those bits for all lanes at once. For the places 15, 8, 7, 6 of an FP4 value in a bfloat16 lane:
@@ -66,7 +66,7 @@ def repeat(lane: int, lane_bits: int) -> int:
 
 @cache
 def plan_extraction(targets: tuple[int, ...], lane_bits: int) -> Extraction:
-    # No shift is free, and a left shift can run as a multiplication, beside the other bit operations.
+    # A shift of 0 costs nothing. Left shifts come next: they can run as multiplications, beside the bit operations.
     shifts = [0, *range(-1, -lane_bits, -1), *range(1, lane_bits)]
     evenly = sorted(shifts, key=lambda shift: shift % len(targets) != 0)
     plans = (_greedy(targets, lane_bits, order) for order in (shifts, evenly))
@@ -75,9 +75,11 @@ def plan_extraction(targets: tuple[int, ...], lane_bits: int) -> Extraction:
 
 def _greedy(targets: tuple[int, ...], lane_bits: int, shifts: list[int]) -> Extraction:
     """Each fetch takes as many of the missing bits as any could, with the first shift that does."""
-    free, registers = [set(range(lane_bits)) for _ in targets], []
+    free = [set(range(lane_bits)) for _ in targets]  # of each stored word, the bits of a lane that are still unused
+    registers = []
     for _ in range(lane_bits):
-        missing, fetches = list(targets), []
+        missing = list(targets)
+        fetches = []
         while missing:
             options = (
                 Fetch(number, shift, tuple(t for t in missing if t + shift >= 0 and (t + shift) % lane_bits in bits))

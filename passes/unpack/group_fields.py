@@ -1,4 +1,4 @@
-"""For `unpack`: what to store of the parts of an operand that a run of elements shares, and how to read them back."""
+"""Packed scales and zero points: what to store of the values that a group shares, and how a thread reads it back."""
 
 from __future__ import annotations
 
@@ -16,40 +16,40 @@ from garrison_dsl.plan.packing import K_TILE, WARP_ROWS, Coordinates, GroupField
 
 
 class GroupFields:
-    """Collects the streams of one recipe. `depth` is a step within a blob, `which` one of a thread's two rows."""
+    """The group fields of one recipe. `k` is a position in a K tile, and `which` is one of a thread's two rows."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
         self.group_fields: list[GroupField] = []
         self._values: dict[tuple[Expr, int, int], Expr] = {}
 
-    def value(self, expr: Expr, depth: int, which: int) -> Expr:
-        """The expression with its shared parts read from streams. Its codes must have been replaced already."""
-        if (expr, depth, which) not in self._values:
-            self._values[expr, depth, which] = self._value(expr, depth, which)
-        return self._values[expr, depth, which]
+    def value(self, expr: Expr, k: int, which: int) -> Expr:
+        """The expression with its shared parts read from group fields. Its codes must have been replaced already."""
+        if (expr, k, which) not in self._values:
+            self._values[expr, k, which] = self._value(expr, k, which)
+        return self._values[expr, k, which]
 
-    def _value(self, expr: Expr, depth: int, which: int) -> Expr:
+    def _value(self, expr: Expr, k: int, which: int) -> Expr:
         if Slot not in expr.kinds and expr.indices.isdisjoint(axis.name for axis in self._axes):
             return expr
         shared = expr.indices <= {axis.name for axis in self._axes} and is_coarse(expr, self.coordinates.k)
         if shared and (element := _stored_type(expr)):
             bits = max(8, element.bits)
-            return Bitcast(element, self.code(Code(expr, element), bits, depth, which))
+            return Bitcast(element, self.code(Code(expr, element), bits, k, which))
         if isinstance(expr, Slot):  # a codebook: it stays where it is, and is looked up by the code
-            inner = (each if each.indices <= self._fixed else self.value(each, depth, which) for each in expr.children)
+            inner = (each if each.indices <= self._fixed else self.value(each, k, which) for each in expr.children)
             return substitute(
                 expr.with_children(tuple(inner)), {self.coordinates.row: self.coordinates.thread_row(which)}
             )
-        return expr.with_children(tuple(self.value(child, depth, which) for child in expr.children))
+        return expr.with_children(tuple(self.value(child, k, which) for child in expr.children))
 
-    def code(self, code: Expr, bits: int, depth: int, which: int) -> Expr:
-        source, first = self._find(code, bits, depth, which)
+    def code(self, code: Expr, bits: int, k: int, which: int) -> Expr:
+        source, first = self._find(code, bits, k, which)
         return source if bits == 32 else bit_field(source, first, bits)
 
-    def pair(self, code: Expr, bits: int, depth: int) -> Expr:
+    def pair(self, code: Expr, bits: int, k: int) -> Expr:
         """The codes of a thread's two rows, in the low bits of a register's two halves."""
-        source, first = self._find(code, bits, depth, 0)
+        source, first = self._find(code, bits, k, 0)
         return source if bits == 16 else word("prmt", source, 0, 0x4342 if first else 0x4140)
 
     @property
@@ -60,13 +60,13 @@ class GroupFields:
     def _fixed(self) -> set[str]:
         return {axis.name for axis in (self.coordinates.row, *self.coordinates.matrix)}
 
-    def _find(self, code: Expr, bits: int, depth: int, which: int) -> tuple[Expr, int]:
-        run = math.gcd(group_size(code, self.coordinates.k), K_TILE)
-        stream = GroupField(code, bits, run, shared=group_size(code, self.coordinates.row) % WARP_ROWS == 0)
-        if stream not in self.group_fields:
-            self.group_fields.append(stream)
-        index, first = divmod((depth // run * 2 + which) * bits, 32)
-        return group_word(self.group_fields.index(stream), index), first
+    def _find(self, code: Expr, bits: int, k: int, which: int) -> tuple[Expr, int]:
+        size = math.gcd(group_size(code, self.coordinates.k), K_TILE)
+        field = GroupField(code, bits, size, shared=group_size(code, self.coordinates.row) % WARP_ROWS == 0)
+        if field not in self.group_fields:
+            self.group_fields.append(field)
+        index, first = divmod((k // size * 2 + which) * bits, 32)
+        return group_word(self.group_fields.index(field), index), first
 
 
 def _stored_type(expr: Expr) -> ElementType | None:

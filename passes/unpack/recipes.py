@@ -1,4 +1,4 @@
-"""For `unpack`: the whole way from what is stored of one operand to its tensor-core registers."""
+"""Building a recipe: the whole way from what is stored of one operand to its tensor-core registers."""
 
 from __future__ import annotations
 
@@ -51,9 +51,11 @@ class RecipeBuilder:
     promotion: int | None
 
     def __post_init__(self) -> None:
-        self.group_fields, self.carrier = GroupFields(self.coordinates), self.instruction.a_type
+        self.group_fields = GroupFields(self.coordinates)
+        self.carrier = self.instruction.a_type
 
     def build(self, short: bool, may_fold: bool) -> Recipe:
+        """The shortest recipe. Without `short`, it must be right for any values, so it decodes in float32."""
         form, values = self.operand.form, core_values(self.operand)
         if form and values:
             form = _with_zero_point(form, values, self.carrier) or form
@@ -70,6 +72,7 @@ class RecipeBuilder:
         return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
 
     def folded(self) -> Recipe:
+        """The recipe that folds power-of-two scales into an FP8 carrier."""
         fold, joined = Fold.of(self.operand, self.carrier), Joined(self.operand.codes).code
         assert fold
         exponent = fold.rise * (1 << fold.carrier.man)
@@ -83,26 +86,26 @@ class RecipeBuilder:
         return replace(recipe, folds=True)
 
     def _centred(self, form: Form, values: tuple[float, ...], rival: Recipe) -> Recipe | None:
-        """If there is one, and it is shorter."""
+        """The centred-integer recipe, if the values have one and it is shorter than `rival`."""
         decoder = find_centred_decoder(values, self.carrier)
         recipe = decoder and replace(self)._short(form, values, decoder)
         return replace(recipe, folds=True) if recipe and recipe.steps < rival.steps else None
 
     def _dense(self) -> Recipe:
+        """The codes take 16 bits or more, so `prepare` stores the carrier's own values."""
         decoder, value = identity(self.carrier), self.operand.value
-        copied = isinstance(value, Slot) and value.type == self.carrier
-        code = (
-            Code(value, self.carrier) if copied else Call(f"to_{self.carrier}", (_as_real(value),), "int32", 0xFFFF, 0)
-        )
-        kind = "stored in the carrier" if copied else "decoded when prepared"
-        return self._recipe(
-            kind, code, decoder.extraction.places, decoder.registers, 1.0, self._overflows(value), not copied
-        )
+        if isinstance(value, Slot) and value.type == self.carrier:
+            kind, code, roundings = "stored in the carrier", Code(value, self.carrier), 0
+        else:
+            code = Call(f"to_{self.carrier}", (_as_real(value),), "int32", high=0xFFFF, low=0)
+            kind, roundings = "decoded when prepared", 1
+        faults = self._overflows(value)
+        return self._recipe(kind, code, decoder.extraction.places, decoder.registers, 1.0, faults, roundings)
 
     def _plain(self) -> Recipe:
-        """Any expression at all: compute each element in float32, then round."""
-        codes, form, lanes = Joined(self.operand.codes), self.operand.form, 32 // self.carrier.bits
-        carried = self.operand.value
+        """The recipe for any expression at all: it computes each element in float32, and rounds it to the carrier."""
+        codes, lanes = Joined(self.operand.codes), 32 // self.carrier.bits
+        carried, form = self.operand.value, self.operand.form
         if self.carrier.bits == 8 and form:
             carried = op("*", _less_zero(form), 1 / self.unit)
 
@@ -115,15 +118,19 @@ class RecipeBuilder:
 
         registers = self._each(lambda number: _pack([element(number, lane) for lane in range(lanes)], self.carrier))
         places = tuple(tuple(range(slot * codes.bits, (slot + 1) * codes.bits)) for slot in range(THREAD_CODES))
-        return self._recipe(
-            "float32", codes.code, places, registers, self.unit, self._overflows(carried), self.carrier.bits == 16
-        )
+        roundings = 1 if self.carrier.bits == 16 else 0  # a narrow carrier holds the core exactly
+        return self._recipe("float32", codes.code, places, registers, self.unit, self._overflows(carried), roundings)
 
     def _short(self, form: Form, values: tuple[float, ...], decoder: Decoder) -> Recipe:
+        """A decoder, then the zero point, and in a 16-bit carrier the scale and the offset too.
+
+        This is right only for ordinary values. So beside the registers it builds what they will hold, as an expression
+        that the packing kernel compares with the format's `decode` for every element.
+        """
         carrier, joined = self.carrier, Joined(self.operand.codes).code
         code = joined if decoder.recode == tuple(range(len(values))) else Round(UINT8, _look_up(decoder.recode, joined))
         registers = self._each(lambda number: self._unbiased(form, decoder, number))
-        # What the registers hold, as the packing kernel can compute it. A code that is no number never matches.
+        # A code that stands for NaN or infinity is held as 0, so it never matches.
         held = _look_up(
             [rounded(carrier, math.ldexp(v, -decoder.gap)) if math.isfinite(v) else 0 for v in values], joined
         )
@@ -139,11 +146,13 @@ class RecipeBuilder:
 
         left_out = gap_left_out(decoder.gap, form, carrier)
         scales, held_scale, exact_scale = self._pairs(scale, decoder.gap - left_out, carrier)
-        result, fits = op("*", held, held_scale), op("<", op("abs", held_scale), carrier.largest)
+        result = op("*", held, held_scale)
+        fits = op("<", op("abs", held_scale), carrier.largest)
         if form.offset is not None:
             offsets, held_offset, exact_offset = self._pairs(_as_real(form.offset), -left_out, carrier)
             registers = self._each(lambda n: word(f"fma_{PTX_NAMES[carrier]}x2", registers[n], scales(n), offsets(n)))
-            result, exact_scale = op("+", result, held_offset), exact_scale and exact_offset
+            result = op("+", result, held_offset)
+            exact_scale = exact_scale and exact_offset
         elif decoder.centre:
             centre = Int(repeat(nearest_code(carrier, decoder.centre), 16))
             shifts = self._each(lambda n: word(f"mul_{PTX_NAMES[carrier]}x2", scales(n), centre))
@@ -152,8 +161,10 @@ class RecipeBuilder:
             result = op("+", op("*", op("-", held, decoder.centre), held_scale), shift)
         elif form.scales or decoder.gap != left_out:
             registers = self._each(lambda n: word(f"mul_{PTX_NAMES[carrier]}x2", registers[n], scales(n)))
-        roundings = (not decoder.exact) + (not exact_scale) + bool(form.scales or form.offset is not None)
-        roundings += 2 * (form is not self.operand.form)
+        # The decoded code, the scale and their product may each be rounded to the carrier.
+        roundings = sum([not decoder.exact, not exact_scale, bool(form.scales) or form.offset is not None])
+        if form is not self.operand.form:
+            roundings += 2  # `_with_zero_point` has rewritten the offset
         tolerance = roundings * unit_roundoff(carrier) * 1.02 + 2.0**-20
         matches = self._matches(op("*", Round(carrier, result), 2.0**left_out), tolerance, carrier.value(1))
         fits = fits * op("<=", op("abs", result), carrier.largest)
@@ -163,26 +174,27 @@ class RecipeBuilder:
 
     def _unbiased(self, form: Form, decoder: Decoder, number: int) -> Expr:
         """A register of `core - zero`."""
-        register, carrier, (depth, which) = decoder.registers[number], self.carrier, self._place(number)
+        register, carrier = decoder.registers[number], self.carrier
+        k, which = self._place(number)
         if form.zero is None:
             return subtract(register, decoder.bias, carrier)
         amount = simplify(form.zero + int(decoder.bias))
         if isinstance(carrier, IntType):
-            addend = word("mad", self.group_fields.value(simplify(128 - amount), depth, which), 0x01010101, 0)
+            addend = word("mad", self.group_fields.value(simplify(128 - amount), k, which), 0x01010101, 0)
             return subtract(register, addend, carrier)
         base = 1 << carrier.man
         low, high = interval(amount)
         if base <= low and high <= min(2 * base, base + 255):
-            pair = self.group_fields.pair(simplify(amount - base), 8, depth)
+            pair = self.group_fields.pair(simplify(amount - base), 8, k)
             pair = word("mad", pair, 1, repeat(nearest_code(carrier, base), 16))
             return subtract(register, word("splat", pair, which), carrier)
         if max(-low, high) > 2 * base:
             register, amount = subtract(register, decoder.bias, carrier), form.zero
-        pair = _pack([_as_real(self.group_fields.value(amount, depth, each)) for each in range(2)], carrier)
+        pair = _pack([_as_real(self.group_fields.value(amount, k, each)) for each in range(2)], carrier)
         return subtract(register, word("splat", pair, which), carrier)
 
     def _pairs(self, expr: Expr, lift: int, carrier: FloatType) -> tuple[Callable[[int], Expr], Expr, bool]:
-        """`expr * 2^lift` in the carrier: for each register, as the packing kernel sees it, and whether it is exact."""
+        """`expr * 2^lift` in the carrier: its word for each register, its value for the packer, and if it is exact."""
         lifted = op("*", expr, 2.0**lift) if lift else expr
         held: Expr = Round(carrier, lifted)
         one = Int(repeat(nearest_code(carrier, 2.0**lift), 16))
@@ -191,8 +203,8 @@ class RecipeBuilder:
         pair: Callable[[int], Expr]
         if isinstance(expr, Slot | Round) and expr.type == carrier and abs(lift) < carrier.bias:
 
-            def pair(depth: int) -> Expr:
-                stored = self.group_fields.pair(Code(expr, carrier), 16, depth)
+            def pair(k: int) -> Expr:
+                stored = self.group_fields.pair(Code(expr, carrier), 16, k)
                 return word(f"mul_{PTX_NAMES[carrier]}x2", stored, one) if lift else stored
 
         elif window := code_window(expr, lift, carrier):
@@ -205,19 +217,20 @@ class RecipeBuilder:
             )
             held = Bitcast(carrier, code * (1 << shift) + base)
 
-            def pair(depth: int) -> Expr:
-                return word("mad", self.group_fields.pair(code, 8, depth), 1 << shift, repeat(base, 16))
+            def pair(k: int) -> Expr:
+                return word("mad", self.group_fields.pair(code, 8, k), 1 << shift, repeat(base, 16))
 
         else:
 
-            def pair(depth: int) -> Expr:
-                values = [self.group_fields.value(expr, depth, which) for which in range(2)]
+            def pair(k: int) -> Expr:
+                values = [self.group_fields.value(expr, k, which) for which in range(2)]
                 return _pack([op("*", value, 2.0**lift) if lift else value for value in values], carrier)
 
         exact = isinstance(expr, Slot) and contains_type(carrier, expr.type)
         return lambda number: word("splat", pair(self._place(number)[0]), number % 2), held, exact
 
     def _matches(self, held: Expr, tolerance: float, slack: float) -> Expr:
+        """The packing kernel's test that what the registers will hold is close to the element's finite value."""
         form = self.operand.form
         assert form
         size = op("abs", product(_as_real(_less_zero(form)), *form.scales))
@@ -232,29 +245,28 @@ class RecipeBuilder:
         return faults
 
     def _scales(self) -> tuple[tuple[Expr, Expr], ...]:
-        """Those that are not applied in the registers."""
+        """The scales that the registers leave out: block scales for the instruction, or floats to promote by."""
         scales, block = self.operand.form.scales if self.operand.form else (), self.instruction.scale
         run = self.instruction.k_per_scale_word if block else self.promotion
         if run is None or not (block or scales):
             return ()
 
-        def value(depth: int, which: int) -> Expr:
+        def value(k: int, which: int) -> Expr:
             if block is None:
-                return self.group_fields.value(product(*map(_as_real, scales)), depth, which)
+                return self.group_fields.value(product(*map(_as_real, scales)), k, which)
             codes: Expr = Int(0)
-            for byte, place in enumerate(range(depth, depth + run, block.group_size)):
-                code = (
-                    self.group_fields.code(Code(scales[0], block.type), 8, place, which)
-                    if scales
-                    else nearest_code(block.type, 1)
-                )
+            for byte, place in enumerate(range(k, k + run, block.group_size)):
+                if scales:
+                    code = self.group_fields.code(Code(scales[0], block.type), 8, place, which)
+                else:
+                    code = nearest_code(block.type, 1)
                 codes = word("deposit", codes, code, 8 * byte)
             return codes
 
-        return tuple((value(depth, 0), value(depth, 1)) for depth in range(0, K_TILE, run))
+        return tuple((value(k, 0), value(k, 1)) for k in range(0, K_TILE, run))
 
     def _place(self, number: int) -> tuple[int, int]:
-        """The depth in the blob at which a register starts, and which of the thread's rows it belongs to."""
+        """The position in the K tile at which a register starts, and which of the thread's rows it belongs to."""
         return number // 2 * (128 // self.instruction.bits), number % 2
 
     def _each(self, register: Callable[[int], Expr]) -> tuple[Expr, ...]:
@@ -271,10 +283,20 @@ class RecipeBuilder:
         roundings: int,
         scales: tuple[tuple[Expr, Expr], ...] = (),
     ) -> Recipe:
-        scales = scales or self._scales()
+        scales = scales or self._scales()  # this may add group fields, so it comes before they are listed
         return Recipe(
-            *(kind, self.coordinates, self.carrier, simplify(code), len(places[0]), places),
-            *(tuple(self.group_fields.group_fields), registers, scales, multiplier, faults, int(roundings)),
+            kind=kind,
+            coordinates=self.coordinates,
+            carrier=self.carrier,
+            code=simplify(code),
+            bits=len(places[0]),
+            places=places,
+            group_fields=tuple(self.group_fields.group_fields),
+            registers=registers,
+            scales=scales,
+            multiplier=multiplier,
+            faults=faults,
+            roundings=roundings,
             steps=count_steps(registers) / len(registers),
         )
 

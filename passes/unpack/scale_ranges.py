@@ -1,4 +1,4 @@
-"""For `unpack`: what the range of a scale's type lets a recipe do with it."""
+"""What the range of a scale's type lets a recipe do with it."""
 
 from __future__ import annotations
 
