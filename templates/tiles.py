@@ -59,7 +59,7 @@ class Tile:
 
 @T.macro
 def for_each_tile(scope: Scope, stage: GemmStage, block: Index, compute: Callable[[Tile], None]) -> None:
-    """This block's tile; or, where rows choose their matrix, each run of its rows that choose the same one."""
+    """Compute this CTA's tile; or, where rows choose their matrix, each run of its rows that choose the same one."""
     n_tiles = scope.count(op("max", stage.n_tiles, 1))
     n_tile, first_row = modulo(block, n_tiles), divide(block, n_tiles) * stage.tiling.block_m
     rows = T.min(scope.count(stage.m) - first_row, stage.tiling.block_m)

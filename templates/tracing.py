@@ -42,7 +42,7 @@ def _on_grid(scope: Scope, template: Callable[..., None]) -> None:
 
 @T.macro
 def _on_one_thread(scope: Scope, template: Callable[..., None], block: PrimExpr) -> None:
-    """The launcher's own loop calls the function once for each block."""
+    """The launcher's own loop calls the function once for each index of the grid."""
     with T.Kernel(1):
         template(scope, scope.program.stage, block, 0)
 

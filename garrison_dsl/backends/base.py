@@ -21,7 +21,7 @@ from garrison_dsl.plan.launch import DeviceSource, Dialect, Program
 from garrison_dsl.toolchain.cache import cached, lookup
 from garrison_dsl.toolchain.tools import headers_digest
 
-Launcher = Callable[..., object]  # takes one value for each of a program's parameters, and then the number of blocks
+Launcher = Callable[..., object]  # takes one value for each of a program's parameters, and then the number of CTAs
 _TILELANG = threading.Lock()  # its builder keeps global state
 _TRACED_PACKAGES = ("templates", "backends", "plan", "hardware", "ir", "layout")
 

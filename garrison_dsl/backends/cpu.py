@@ -1,4 +1,4 @@
-"""The CPU backend: the host compiler builds the generated C, and OpenMP runs its blocks on torch's threads."""
+"""The CPU backend: the host compiler builds the generated C, and OpenMP runs its grid on torch's threads."""
 
 from __future__ import annotations
 

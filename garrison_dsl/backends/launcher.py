@@ -9,7 +9,7 @@ _C_TYPES = {"int32": "int32_t", "int64": "int64_t", "float32": "float"}
 
 
 def cpu_launcher(program: Program, source: DeviceSource) -> str:
-    """After the parameters come the number of blocks and the number of threads to run them on."""
+    """After the parameters come the number of CTAs and the number of threads to run them on."""
     pointers = {each.name for each in program.parameters if each.dtype == "tensor"}
     arguments = ", ".join(f"GqPointer{{{name}}}" if name in pointers else name for name in source.arguments)
     body = f"""\

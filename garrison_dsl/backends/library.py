@@ -20,7 +20,7 @@ HOST_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-str
 class LibraryBackend(Backend):
     dlpack_device: str
     link_flags: tuple[str, ...] = ("-ldl",)
-    # What an export passes to a program's entry point after the number of blocks, and the headers that this needs.
+    # What an export passes to a program's entry point after the number of CTAs, and the headers that this needs.
     exported_arguments: tuple[str, ...] = ()
     exported_includes: tuple[str, ...] = ()
 

@@ -42,7 +42,7 @@ class _Launch(ctypes.Structure):
 
 
 def load(program: Program, source: DeviceSource, arch: int) -> Callable[..., None]:
-    """A function of one value for each of the program's parameters, and then the number of blocks."""
+    """A function of one value for each of the program's parameters, and then the number of CTAs."""
     if arch not in ARCHITECTURES:
         raise error(f"architecture {arch} cannot be emulated", f"choose one of {', '.join(map(str, ARCHITECTURES))}")
     if not 1 <= program.threads <= _MOST_THREADS:
@@ -67,7 +67,7 @@ class _Kernel:
     thread: ctypes.c_void_p
 
     def __call__(self, *values: Any, reverse: bool = False, seconds_per_block: float = 30.0) -> None:
-        """`reverse` turns round the order of blocks, warps and lanes."""
+        """`reverse` turns round the order of CTAs, warps and lanes."""
         program = self.program
         if len(values) != len(program.parameters) + 1:
             wanted = ", ".join([*(parameter.name for parameter in program.parameters), "the number of CTAs"])

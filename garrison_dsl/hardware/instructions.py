@@ -61,7 +61,7 @@ class Instruction:
         return Layout(((4, 8), (packed, 2, 2)), ((16 * packed, 1), (16, 8, 64 * packed)))
 
     def shift(self, carrier: Carrier) -> int:
-        """Where a code starts in its room: in a byte, FP6 takes the low six bits and FP4 the top four of those."""
+        """The lowest bit of a code in its byte. FP6 takes the low six bits, and FP4 the top four of those."""
         return 6 - carrier.bits if carrier.bits < self.bits else 0
 
     @property
@@ -80,18 +80,20 @@ class Instruction:
         return {"wgmma": f"m64n{block_m}", "mma": "m16n8", "tcgen05": f"m128n{block_m}"}[self.family] + f"k{self.k}"
 
     def opcode(self, block_m: int | str = "N") -> str:
-        total = "s32" if self.sums_integers else "f32"
-        types = f"{total}.{PTX_NAMES[self.a_type]}.{PTX_NAMES[self.b_type]}"
+        accumulator = "s32" if self.sums_integers else "f32"
+        types = f"{accumulator}.{PTX_NAMES[self.a_type]}.{PTX_NAMES[self.b_type]}"
         kind = f".kind::{self.kind}" if self.kind else ""
-        kind += ".block_scale" if self.scale else ""
+        if self.scale:
+            kind += ".block_scale"
         if self.family == "tcgen05":
             return f"tcgen05.mma.cta_group::1{kind}"
         if self.family == "wgmma":
             return f"wgmma.mma_async.sync.aligned.{self.shape(block_m)}.{types}"
+        operands = f"{self.shape()}.row.col.{types}.{accumulator}"
         if self.scale is None:
-            return f"mma.sync.aligned{kind}.{self.shape()}.row.col.{types}.{total}"
-        vector, scale = f"scale_vec::{self.k // self.scale.group_size}X", _SCALE_NAMES[self.scale.type]
-        return f"mma.sync.aligned{kind}.{vector}.{self.shape()}.row.col.{types}.{total}.{scale}"
+            return f"mma.sync.aligned{kind}.{operands}"
+        vector = f"scale_vec::{self.k // self.scale.group_size}X"
+        return f"mma.sync.aligned{kind}.{vector}.{operands}.{_SCALE_NAMES[self.scale.type]}"
 
 
 _FP8 = (E4M3, E5M2)
@@ -100,6 +102,7 @@ _MX = BlockScale(E8M0, 32)
 
 
 def wide(family: Family, rate: int, kind: str = "") -> tuple[Instruction, ...]:
+    """The 16-bit instructions. Here and below, `rate` is one SM's multiply-adds in a clock."""
     return tuple(Instruction(family, each, each, 16, rate, kind=kind) for each in (BFLOAT16, FLOAT16))
 
 

@@ -29,7 +29,7 @@ def simdgroup_pitch(tiling: Tiling) -> int:
 
 
 def simdgroup_floats(tiling: Tiling) -> int:
-    """The same threadgroup memory first holds both operands' tiles, and then the tile's sums."""
+    """The same threadgroup memory first holds both operands' tiles, and then the tile's accumulators."""
     return max((tiling.block_m + tiling.block_n) * simdgroup_pitch(tiling), tiling.block_m * tiling.block_n)
 
 

@@ -45,7 +45,7 @@ class TensorMap:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """What is compiled for a launch. It is called with its parameters in order, and then the number of blocks."""
+    """What is compiled for a launch. It is called with its parameters in order, and then the number of CTAs."""
 
     name: str
     stage: Stage
@@ -70,7 +70,7 @@ class Program:
 @dataclass(frozen=True)
 class Launch:
     program: Program
-    grid: Expr  # the number of blocks, from the kernel's sizes
+    grid: Expr  # the number of CTAs, from the kernel's sizes
     derived: tuple[tuple[Size, Expr], ...] = ()  # sizes that the host computes, in order; each must fit MOST_INDEX
 
     def sizes(self, given: Mapping[str, int]) -> dict[str, int]:
@@ -113,7 +113,7 @@ class LaunchPlan:
 
 
 def keys_of(launches: tuple[Launch, ...]) -> set[str]:
-    """All that these launches are given."""
+    """The keys of all the parameters of these launches."""
     return {parameter.key for launch in launches for parameter in launch.program.parameters}
 
 
@@ -122,7 +122,7 @@ class Dialect:
     """How a backend's language and its TileLang code generator differ from the others', as far as tracing must know."""
 
     header: str
-    has_grid: bool = True  # otherwise the launcher loops over the blocks, and passes BLOCK to the function
+    has_grid: bool = True  # otherwise the launcher loops over the grid, and passes the function its index as BLOCK
     shared_scope: str = "shared.dyn"
     prints_floats_exactly: bool = False  # otherwise TileLang cuts a literal to seven digits
     marks_unrolled_loops: bool = False  # with UNROLLED after the variable's name, since the generator ignores T.unroll

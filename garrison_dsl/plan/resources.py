@@ -42,7 +42,7 @@ class SharedMemory:
 
 @dataclass(frozen=True)
 class Registers:
-    """How many a thread has. With `setmaxnreg`, producers hand theirs to the consumers after the launch."""
+    """The registers of one thread. With `setmaxnreg`, producers hand theirs to the consumers after the launch."""
 
     at_launch: int
     producer: int
@@ -74,7 +74,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class TensorMemory:
-    """Columns of TMEM. A warpgroup's hold its accumulators and two sets of block scales."""
+    """Columns of TMEM. Each warpgroup's columns hold its accumulators and two sets of block scales."""
 
     per_warpgroup: int
     allocated: int

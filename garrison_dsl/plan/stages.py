@@ -92,7 +92,7 @@ class TensorCoreStage(GemmStage):
     parts: Parts | None
     encoding: Encoding | None  # set if the epilogue encodes the output through shared memory
     scatters_columns: bool  # the columns go back to where sorting by act-order took them from
-    producer_warps: int  # those that have any work
+    producer_warps: int  # the producer warps that have any work
     registers: Registers
     smem: SharedMemory
     tmem: TensorMemory | None
@@ -130,7 +130,7 @@ class TensorCoreStage(GemmStage):
 
     @property
     def accumulators(self) -> int:
-        """How many a thread holds: in each MMA tile, two columns of a quarter of the rows."""
+        """The accumulators of one thread: in each MMA tile, two columns of a quarter of the rows."""
         return self.mma_tiles * self.tiling.block_m // 2
 
 

@@ -15,9 +15,9 @@ class Tiling:
     block_m: int
     block_n: int
     block_k: int
-    consumers: int  # threads that compute
+    consumers: int  # threads that multiply
     stages: int = 1
-    producers: int = 0  # threads that copy
+    producers: int = 0  # threads that load
     family: Family | None = None
     ctas_per_sm: int = 1
     pair_table: bool = False  # two codes at a time are looked up in shared memory

@@ -39,7 +39,7 @@ class Machine:
         return self.target.evidence != "ran on hardware" and not self.emulates
 
     def load(self, program: Program) -> Callable[..., object]:
-        """A function of the program's parameters and the number of blocks."""
+        """A function of the program's parameters and the number of CTAs."""
         return _load(program, self.target, self.emulates)
 
 

@@ -40,5 +40,6 @@ def describe(plan: Scheduled) -> list[str]:
     lines = [f"tiling: {plan.tiling}"] if plan.gemms else ["no sum to tile"]
     lines += [f"  {time.microseconds:8.1f} us, limited by {time.limit}: {tiling}" for tiling, time in plan.ranking[:5]]
     examples = {rejection.why.split(":")[0]: rejection for rejection in reversed(plan.dropped)}
-    lines += [f"dropped {len(plan.dropped)}, such as:"] if plan.dropped else []
+    if plan.dropped:
+        lines.append(f"dropped {len(plan.dropped)}, such as:")
     return lines + [f"  {rejection.what}: {rejection.why}" for rejection in examples.values()]

@@ -97,7 +97,7 @@ def _unmet(plan: Packed, pins: dict[str, Pin], faults: dict[Tiling, _Fault]) -> 
 
 
 def _faults(tiling: Tiling, as_gemv: bool, target: Target) -> Iterator[_Fault]:
-    """Only the first counts: each test relies on those before it."""
+    """Why the kernel cannot run this tiling. Only the first fault counts, as each test relies on those before it."""
     if is_gemv(tiling) != as_gemv:
         yield _Fault(f"block_m is pinned to {tiling.block_m}, and below {SIMDGROUP_SIDE} means the GEMV", ("block_m",))
     for setting in ("stages", "split_k"):
@@ -135,13 +135,13 @@ def _gemm_faults(tiling: Tiling, target: Target) -> Iterator[_Fault]:
     if simdgroup_share(tiling) is None:
         why = f"{tiling.threads // WARP} simdgroups cannot share a {tiling.block_m} x {tiling.block_n} tile evenly"
         yield _Fault(why, ("threads", "block_n", "block_m"))
-    if (sums := tiling.block_m * tiling.block_n // tiling.threads) > MOST_VALUES:
-        why = f"registers: a thread would hold {sums} accumulators, and can hold {MOST_VALUES}"
+    if (accumulators := tiling.block_m * tiling.block_n // tiling.threads) > MOST_VALUES:
+        why = f"registers: a thread would hold {accumulators} accumulators, and can hold {MOST_VALUES}"
         yield _Fault(why, ("threads", "block_n", "block_m"))
 
 
 def _rows_per_matrix(plan: Packed, sizes: Mapping[str, int]) -> int:
-    """How many neighbouring rows can be expected to meet the same column operand."""
+    """How many neighbouring rows can be expected to meet the same matrix of B."""
     keys = [key for gemm in plan.gemms for key in matrix_keys(plan.rows, gemm.b_operand)]
     choosing = [number for number, axis in enumerate(plan.rows) if any(axis.name in key.indices for key in keys)]
     segments = [each for each in walk(*keys) if isinstance(each, Segment)]

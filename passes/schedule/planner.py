@@ -8,12 +8,12 @@ from garrison_dsl.plan.tiling import Tiling
 
 
 class Planner:
-    """This one serves a kernel that has no sum, and so nothing to tile."""
+    """The base class itself plans a kernel that has no sum, and so nothing to tile."""
 
     summary = "the kernel has no sum"
 
     def candidates(self, plan: Packed) -> Scheduled:
-        """All that does not depend on the dynamic sizes. The runtime keeps it, and calls `choose` for each size."""
+        """The tilings that fit, whatever the dynamic sizes. The runtime keeps them, and calls `choose` at each size."""
         return with_tiling(plan, Tiling(block_m=1, block_n=1, block_k=1, consumers=1))
 
     def choose(self, plan: Scheduled) -> Scheduled:

@@ -20,8 +20,9 @@ def cores_of(plan: Packed) -> TensorCores:
 
 
 def shared_memory(plan: Packed, tiling: Tiling) -> SharedMemory:
-    cores, a, stages, products = cores_of(plan), plan.a_plans[0], tiling.stages, len(plan.gemms)
-    box = SWIZZLE_BYTES * 8 // a.bits
+    cores, a = cores_of(plan), plan.a_plans[0]
+    stages, products = tiling.stages, len(plan.gemms)
+    box = SWIZZLE_BYTES * 8 // a.bits  # the elements along K in a TMA box
     boxes = max(K_TILE // box, 1)
     buffers = [SharedBuffer("a_smem", (stages, boxes, tiling.block_m, box), a.smem_dtype, a.bits, _SWIZZLE_ALIGNMENT)]
     if cores.instruction.uses_tensor_memory:
@@ -91,7 +92,8 @@ def needed_registers(plan: Packed, tiling: Tiling) -> int:
     """An estimate for a consumer thread, made to agree with where ptxas starts to spill."""
     promotion, bits = cores_of(plan).promotion, cores_of(plan).instruction.bits
     tiles = len(plan.gemms) * tiling.mma_tiles
-    accumulators, scales = tiles * tiling.block_m // 2, 4 * (K_TILE // promotion - 1) if promotion else 0
+    accumulators = tiles * tiling.block_m // 2
+    scales = 4 * (K_TILE // promotion - 1) if promotion else 0
     if parts := parts_of(plan, tiling):
         scales = scales - 4 if accumulators == 128 else 0
         return accumulators + parts.registers + parts.sets * 2 * bits + scales + _SPARE_REGISTERS
@@ -105,7 +107,7 @@ def needed_registers(plan: Packed, tiling: Tiling) -> int:
 
 
 def widest_instruction(plan: Packed, tiling: Tiling) -> int:
-    """ptxas fits each wgmma into the registers of the launch, however many the consumers claim later."""
+    """ptxas fits each wgmma into the registers of the launch, however many `setmaxnreg` gives the consumers later."""
     if tiling.family != "wgmma":
         return 0
     parts = parts_of(plan, tiling)
@@ -116,13 +118,19 @@ def parts_of(plan: Packed, tiling: Tiling) -> Parts | None:
     promotion, recipe = cores_of(plan).promotion, plan.recipes[0]
     if not promotion or tiling.family != "wgmma":
         return None
-    rows, tiles, several_runs = min(tiling.block_m, 128), len(plan.gemms) * tiling.mma_tiles, promotion < K_TILE
+    rows, tiles = min(tiling.block_m, 128), len(plan.gemms) * tiling.mma_tiles
+    several_runs = promotion < K_TILE
     sets = 2 if rows <= 64 and (tiles > 1 or several_runs) else 1
     if plan.a_plans[0].scales is None:
         return Parts(rows, sets, rows_ahead=0, looks_ahead=tiles <= sets)
     has_room = tiles * tiling.block_m <= (64 if several_runs else 128)
     is_lean = tiles == 1 and not several_runs and (not recipe.scales or recipe.shares_scales)
-    return Parts(rows, sets, rows_ahead=rows if has_room else rows // 2 if is_lean else 0, looks_ahead=False)
+    rows_ahead = 0
+    if has_room:
+        rows_ahead = rows
+    elif is_lean:
+        rows_ahead = rows // 2
+    return Parts(rows, sets, rows_ahead, looks_ahead=False)
 
 
 def _producers_move_data(plan: Packed) -> bool:

@@ -1,4 +1,4 @@
-"""Decode panels to float32, then take dot products eight lanes at a time. The launcher runs blocks in parallel."""
+"""Decode panels to float32, then take dot products eight lanes at a time. The launcher runs tiles in parallel."""
 
 from __future__ import annotations
 
