@@ -1,7 +1,7 @@
 """Runs each `# RUN: [not] garrison ... [2>&1] | filecheck ...` line of the .gq files here.
 
 Both programs run in this process, because TileLang takes seconds to import. `%s` is the file, and `not` expects the
-command to fail.
+command to fail. The filecheck package lacks LLVM's `--implicit-check-not`, so the runner applies that option itself.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from garrison_dsl.toolchain.tools import cuda_tool
 HERE = Path(__file__).parent
 FILES = sorted(HERE.rglob("*.gq"))
 RUN = re.compile(r"(?P<fails>not )?garrison (?P<command>[^|]+?)(?P<merged> 2>&1)? \| (?P<check>filecheck [^|]+)")
+IMPLICIT_NOT = re.compile(r" --implicit-check-not (\S+)")
 TOOLS = {"ptx": ["nvcc"], "sass": ["nvcc", "nvdisasm"]}
 
 
@@ -29,8 +30,12 @@ def run_lines(path):
 
 
 def prefix_of(line):
-    found = re.search(r"--check-prefix (\S+)", line)
+    found = re.search(r"--check-prefix(?:es)? (\S+)", line)
     return found[1] if found else "CHECK"
+
+
+def name_of(path, line):
+    return "-".join([f"{path.relative_to(HERE)}:{prefix_of(line)}", *re.findall(r"--(?:target|kernel) (\S+)", line)])
 
 
 def words(text, path):
@@ -57,20 +62,28 @@ def run_line(path, line, scratch):
     assert status == (1 if parts["fails"] else 0), f"the command exited with {status}\n{errors.getvalue()}"
     printed = scratch / "output.txt"
     printed.write_text(output.getvalue(), encoding="utf-8")
-    matcher = Matcher.from_opts(parse_argv_options([*words(parts["check"], path), "--input-file", str(printed)]))
+    for word in IMPLICIT_NOT.findall(line):
+        assert word not in output.getvalue(), f"the output holds {word}"
+    options = words(IMPLICIT_NOT.sub("", parts["check"]), path)
+    matcher = Matcher.from_opts(parse_argv_options([*options, "--input-file", str(printed)]))
     matcher.stderr = io.StringIO()
     assert matcher.run() == 0, f"the output does not match\n{matcher.stderr.getvalue()}"
 
 
-@pytest.mark.parametrize(
-    ("path", "line"),
-    [
-        pytest.param(path, line, id=f"{path.relative_to(HERE)}:{prefix_of(line)}")
-        for path in FILES
-        for line in run_lines(path)
-    ],
-)
+def each_run_line(files):
+    lines = [pytest.param(path, line, id=name_of(path, line)) for path in files for line in run_lines(path)]
+    assert lines
+    return pytest.mark.parametrize(("path", "line"), lines)
+
+
+@each_run_line(path for path in FILES if path.parent.name != "tir")
 def test_run_line(path, line, tmp_path):
+    run_line(path, line, tmp_path)
+
+
+@each_run_line(path for path in FILES if path.parent.name == "tir")
+def test_tir(path, line, tmp_path):
+    """These are a test of their own, so that the floor check can run them under the oldest TileLang."""
     run_line(path, line, tmp_path)
 
 
@@ -78,7 +91,7 @@ def test_every_check_line_is_run():
     assert FILES
     for path in FILES:
         written = re.findall(r"^\s*# ([A-Z][A-Z0-9]+)(?:-[A-Z0-9-]+)?:", path.read_text(encoding="utf-8"), re.MULTILINE)
-        assert set(written) == {"RUN", *map(prefix_of, run_lines(path))}, path
+        assert set(written) == {"RUN", *",".join(map(prefix_of, run_lines(path))).split(",")}, path
 
 
 @pytest.mark.parametrize(
@@ -91,6 +104,8 @@ def test_every_check_line_is_run():
         ("garrison check %s | filecheck %s --check-prefix UNUSED", "# CHECK: ok", "No check strings"),
         ("not garrison check %s | filecheck %s", "# CHECK: ok", "exited with 0"),
         ("garrison check %s --kernel other 2>&1 | filecheck %s", "# CHECK: error", "exited with 1"),
+        ("garrison check %s | filecheck %s --implicit-check-not copy", "# CHECK: ok", "holds copy"),
+        ("garrison check %s | filecheck %s -DNAME=other", "# CHECK: kernel [[NAME]]", "does not match"),
         ("garrison check %s", "# CHECK: ok", "not a RUN line"),
     ],
 )
