@@ -27,6 +27,7 @@ from garrison_dsl.ir.lowered import (
     real,
     word,
 )
+from garrison_dsl.ir.numbers import to_float32
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.templates.compat import PrimExpr, T, tirx
 from garrison_dsl.templates.conversions import Conversions, float_bits, stored_code
@@ -112,7 +113,7 @@ class Translation:
         conversions = self._environment.conversions
         match expr:
             case Real(value) if self._environment.prints_exactly(value):
-                return T.float32(value)
+                return T.float32(to_float32(value))  # nvcc warns of a literal with more bits than its type
             case Real(value):
                 return self.value(real("as_float", float_bits(value)))
             case Var() | Register() | Size() | Number() | Pointer():

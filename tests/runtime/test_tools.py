@@ -61,9 +61,15 @@ def test_a_cache_whose_name_the_loader_would_change(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("fault", "shown"), [("missing();", '"missing" is undefined'), ('asm("bad;");', "'bad'")])
-def test_warnings_do_not_hide_an_error(toolkit, fault, shown):
+def test_warnings_do_not_hide_an_error(toolkit, fault, shown, monkeypatch):
+    monkeypatch.delenv("NVCC_APPEND_FLAGS")
     unused = "".join(f"__device__ void f{number}() {{ int unused; }}\n" for number in range(30))
     with pytest.raises(gq.Error) as caught:
         nvcc.run_nvcc(f"{unused}__global__ void kernel() {{ {fault} {' ' * 10000} }}", ["-cubin"])
     message = str(caught.value)
     assert shown in message and "unused" not in message and len(message) < 2000
+
+
+def test_any_other_test_fails_on_a_warning(toolkit):
+    with pytest.raises(gq.Error, match='"unused" was declared but never referenced'):
+        nvcc.run_nvcc("__global__ void kernel() { int unused; }", ["-ptx"])
