@@ -19,7 +19,7 @@ from garrison_dsl.toolchain import tools
 
 KERNELS = {
     "flat": """kernel f(x: bfloat16[M, K], w: int4_group[N, K], alpha: float32) -> y: fp8_row[M, N] {
-      let q: fp8_row[m, k] = x[m, k]
+      let q: per_tensor(float8_e4m3fn)[m, k] = x[m, k]
       y[m, n] = alpha * sum[k](q[m, k] * w[n, k]) }""",
     "batched": """kernel f(x: bfloat16[E, M, K], w: mxfp4[E, N, K]) -> y: bfloat16[E, M, N] {
       y[e, m, n] = sum[k](x[e, m, k] * w[e, n, k]) }""",
@@ -103,6 +103,6 @@ def test_grids_arguments_and_workspaces_are_equal(kind, monkeypatch, tmp_path, c
         given = {key: each.data_ptr() for key, each in arguments.items() if isinstance(each, torch.Tensor)}
         given |= {key: packed.data_ptr() + start for key, start in interface.packed.items()}
         zeroed = {key for key, _, allocate in call._scratch if allocate is torch.zeros}
-        assert launched
+        assert launched and bool(zeroed) == (kind == "flat")
         scratch.update(assert_same_launches(exported, launched, given, workspace, zeroed))
     assert "$partials" in scratch
