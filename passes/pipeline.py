@@ -9,6 +9,7 @@ from typing import Any
 
 from garrison_dsl.errors import Error
 from garrison_dsl.passes import contract, emit, factor, pack, schedule, select, unpack
+from garrison_dsl.passes.schedule.tensor_cores import any_fits
 from garrison_dsl.plan.results import Emitted, Packed, Request
 
 
@@ -46,7 +47,7 @@ def lower_through(request: Request, last: str) -> Any:
 
 def _why_too_large(plan: Packed) -> str | None:
     """Why no tiling fits even without pins. `prepare` must know before it packs weights that no kernel could read."""
-    if plan.tensor_cores:
+    if plan.tensor_cores and not any_fits(plan):
         unpinned = replace(plan.request, kernel=replace(plan.request.kernel, pins=()))
         try:
             schedule.run(replace(plan, request=unpinned))

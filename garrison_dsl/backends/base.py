@@ -22,7 +22,7 @@ from garrison_dsl.toolchain.cache import cached, lookup
 from garrison_dsl.toolchain.tools import headers_digest
 
 Launcher = Callable[..., object]  # takes one value for each of a program's parameters, and then the number of CTAs
-_TILELANG = threading.Lock()  # its builder keeps global state
+TILELANG_LOCK = threading.Lock()  # its builder keeps global state
 _TRACED_PACKAGES = ("templates", "backends", "plan", "hardware", "ir", "layout")
 
 
@@ -50,12 +50,12 @@ class Backend(ABC):
     def show(self, program: Program, target: Target, language: str) -> str:
         if language == "source":
             return self.source(program, target).text
-        with _TILELANG:
+        with TILELANG_LOCK:
             return self._trace(program, target).function.script()
 
     def source(self, program: Program, target: Target) -> DeviceSource:
         def write(path: Path) -> None:
-            with _TILELANG:
+            with TILELANG_LOCK:
                 path.write_text(json.dumps(dataclasses.asdict(self._generate(program, target))))
 
         stored = json.loads(cached(self._source_key(program, target), ".json", write).read_text())

@@ -40,7 +40,7 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
         "kernel.leave(switched);",
         "return status;",
     ]
-    image = "".join(f"\\{byte:o}" for byte in cubin)
+    image = f" {cubin.hex(' ')}".replace(" ", "\\x")
     return f'alignas(64) static const char image[] = "{image}";\n' + _entry(
         program, "i", "\n".join(f"  {line}" for line in lines)
     )

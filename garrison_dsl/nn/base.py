@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from garrison_dsl.errors import error
-from garrison_dsl.nn import operators
+from garrison_dsl.nn import operators, readiness
 from garrison_dsl.nn.formats import activation_format
 from garrison_dsl.nn.kernels import FLOATS
 from garrison_dsl.nn.parameter import QuantizedParameter
@@ -40,12 +40,13 @@ class QuantizedLayer(torch.nn.Module):
             message = f"the weight of a {type(self).__name__} is [{', '.join(axes)}], not {list(w.shape)}"
             raise error(message, "use QuantLinear for [N, K] and QuantExperts for [E, N, K]")
         bias = None if bias is None else _as_bias(bias, w)
-        stored = w._weight.stored if isinstance(w, QuantizedParameter) else w
+        stored = w._weight.stored_on(w.device) if isinstance(w, QuantizedParameter) else w
         dtype = next((each.dtype for each in (w, bias) if isinstance(each, Tensor)), torch.bfloat16)
         self.weight = QuantizedParameter.of(Weight(stored, w.device, usage_of(activations, input_scale)), dtype)
         self.register_parameter("bias", bias)
         self._fuses_bias = True
         store_by_fields(self)
+        readiness.LAYERS.add(self)
 
     @property
     def activations(self) -> Format | None:
@@ -54,6 +55,18 @@ class QuantizedLayer(torch.nn.Module):
     @property
     def input_scale(self) -> float | None:
         return self._weight.usage.input_scale
+
+    def explain(self, rows: int = 1, dtype: torch.dtype | None = None) -> str:
+        """Which path a call with this many rows takes, and what the weight keeps in memory. It packs the weight."""
+        if not isinstance(rows, int) or rows < 0:
+            raise error(f"cannot explain a call with rows={rows!r}", "give a number of tokens, as in rows=16")
+        weight, bias = self._weight, self._fused_bias()
+        x = torch.empty((), dtype=dtype or self.weight.dtype, device=weight.device).expand(rows, self.in_features)
+        x = self._checked_input(x)
+        ids = x.new_empty((), dtype=torch.int32).expand(rows, 1) if len(weight.shape) == 3 else None
+        kernel = weight.kernel(x.dtype, None if bias is None else bias.dtype)
+        path = kernel.explain(*(each for each in (x, ids, bias) if each is not None))
+        return f"{path.rstrip()}\nmemory: {weight.describe_memory()}"
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations.name}" if self.activations else ""
@@ -73,6 +86,7 @@ class QuantizedLayer(torch.nn.Module):
                 fix = "replace the layer, or quantize values into it with weight.copy_(values)"
                 raise error(f"the weight of a {type(self).__name__} cannot become {describe(value)}", fix)
             self._handle, (self.out_features, self.in_features) = value._handle, value.shape[-2:]
+            operators.claim(self._handle)
             self._parameters[name] = value  # pyrefly: ignore[unsupported-operation]
         else:
             super().__setattr__(name, value)
@@ -124,7 +138,8 @@ class QuantizedLayer(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = self.weight._handle
+        self.weight = self.weight
+        readiness.LAYERS.add(self)
 
 
 def quantized_layers(model: torch.nn.Module) -> list[QuantizedLayer]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -13,13 +14,16 @@ from torch import Tensor
 from tqdm import tqdm  # pyrefly: ignore[untyped-import]
 
 from garrison_dsl.errors import Error, error
+from garrison_dsl.nn import readiness
 from garrison_dsl.nn.base import quantized_layers, usage_of
 from garrison_dsl.nn.experts import ExpertsBlock, oriented, projections_of
 from garrison_dsl.nn.formats import format_from
 from garrison_dsl.nn.layers import QuantLinear
 from garrison_dsl.nn.leftovers import kind_of, warn_of_floats
-from garrison_dsl.nn.weight import Weight, check_finite, encoded
-from garrison_dsl.tensors import Format
+from garrison_dsl.nn.weight import Usage, Weight, check_finite, encoded
+from garrison_dsl.runtime.formats import quantizing_programs
+from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import checked_shape, describe
 
 Filter = Callable[[torch.nn.Linear, str], bool]
@@ -42,7 +46,9 @@ def quantize_(
     if filter is not None and not callable(filter):
         raise error(f"the filter cannot be {describe(filter)}", "give a function of a layer and its name")
     format, usage = format_from(format), usage_of(activations)
-    for names in tqdm(_chosen(model, format, filter), "quantizing", leave=False, unit="layer", disable=None):
+    chosen = _chosen(model, format, filter)
+    _build_ahead((model.get_submodule(names[0]) for names in chosen), format, usage)
+    for names in tqdm(chosen, "quantizing", leave=False, unit="layer", disable=None):
         module = model.get_submodule(names[0])
         if isinstance(module, torch.nn.Linear):
             layer = QuantLinear.from_float(module, format, activations=activations)
@@ -81,6 +87,22 @@ def after_replacing(model: torch.nn.Module) -> None:
             importlib.import_module("garrison_dsl.hf").attach(model)
         except (Error, ImportError) as problem:  # the layers work under a version of transformers that it does not
             warnings.warn(f"save_pretrained will not record this model's formats\n{problem}", stacklevel=3)
+
+
+def _build_ahead(modules: Iterable[torch.nn.Module], format: Format, usage: Usage) -> None:
+    """On a GPU, the kernels that quantize and those of the new layers are compiled in one batch."""
+    needs, programs = defaultdict(list), defaultdict(list)
+    for module in modules:
+        for name, w in _weights_of(module).items():
+            if w.is_cuda and format._ir.encode and not isinstance(w, QuantizedTensor):
+                bias = getattr(module, "bias" if name == "weight" else f"{name}_bias", None)
+                machine = machine_for(w.device)
+                programs[machine] += quantizing_programs(machine, format, w)
+                if w.dtype in (torch.bfloat16, torch.float16):  # a float32 model is usually cast afterwards
+                    variant = usage.variant(w.dtype, None if bias is None else bias.dtype, w.dim() == 3)
+                    needs[machine].append((format._ir, tuple(w.shape), variant))
+    for machine, own in programs.items():
+        readiness.build_ahead(machine, needs[machine], own)
 
 
 def _weights_of(module: torch.nn.Module) -> dict[str, Tensor]:

@@ -64,7 +64,8 @@ class ExpertsBlock(torch.nn.Module):
             if len(layers) == 1 and isinstance(values := state_dict.get(prefix + name), Tensor) and values.dim() == 3:
                 del state_dict[prefix + name]
                 values = values.mT if self.transposed else values
-                state_dict[f"{prefix}{own}.weight"] = layers[0]._weight.holding(values, values.dtype).stored
+                weight = layers[0]._weight
+                state_dict[f"{prefix}{own}.weight"] = weight.encoding(values, values.dtype) or weight.stored
                 if f"{prefix}{name}_bias" in state_dict:
                     state_dict[f"{prefix}{own}.bias"] = state_dict.pop(f"{prefix}{name}_bias")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -17,20 +17,51 @@ from torch.autograd.function import once_differentiable
 
 from garrison_dsl.errors import error
 from garrison_dsl.nn.weight import Weight
+from garrison_dsl.tensors import QuantizedTensor
 
 _ATTRIBUTE = "garrison_weight"
+
+
+class _Holder:
+    """What a handle's storage refers to. Aliases of a parameter share one, and copies of it have their own."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self.is_a_layers = weight, False
+        weight.holders.add(self)
+
+    def move_to(self, weight: Weight) -> None:
+        self.weight.holders.discard(self)
+        self.weight = weight
+        weight.holders.add(self)
 
 
 def handle_for(weight: Weight) -> Tensor:
     with torch.inference_mode(False):  # or it could never be saved for a backward pass
         handle = torch.empty(1, dtype=torch.uint8, device=weight.device)
-    repoint(handle, weight)
+    setattr(handle.untyped_storage(), _ATTRIBUTE, _Holder(weight))
     return handle
 
 
-def repoint(handle: Tensor, weight: Weight) -> None:
-    """A write to a weight: its layers, its aliases and compiled graphs all see the new one."""
-    setattr(handle.untyped_storage(), _ATTRIBUTE, weight)
+def claim(handle: Tensor) -> None:
+    """A layer calls through this handle, so the memory stays with it when a weight and its copies part."""
+    if type(handle) is Tensor:
+        _holder_of(handle).is_a_layers = True
+
+
+def write(handle: Tensor, stored: QuantizedTensor) -> None:
+    """New values, which the weight's layers, its aliases, compiled graphs and CUDA graphs all see. Copies do not."""
+    holder = _holder_of(handle)
+    weight = holder.weight
+    copies = [each for each in weight.holders if each is not holder]
+    if weight.owns_memory and (holder.is_a_layers or not copies):
+        if copies:
+            earlier = weight.with_stored(weight.stored_on(weight.device))
+            for each in copies:
+                each.move_to(earlier)
+        if weight.overwrite(stored):
+            return
+    fields = {name: field.to(weight.home, copy=True) for name, field in stored.fields.items()}
+    holder.move_to(weight.with_stored(QuantizedTensor(weight.format, fields, weight.shape)))
 
 
 def weight_if_real(handle: Tensor) -> Weight | None:
@@ -39,11 +70,15 @@ def weight_if_real(handle: Tensor) -> Weight | None:
 
 
 def weight_of(handle: Tensor) -> Weight:
-    weight = getattr(handle.untyped_storage(), _ATTRIBUTE, None)
-    if weight is None:
+    return _holder_of(handle).weight
+
+
+def _holder_of(handle: Tensor) -> _Holder:
+    holder = getattr(handle.untyped_storage(), _ATTRIBUTE, None)
+    if holder is None:
         fix = "run the graph in the process that traced it, with no hook that copies or offloads saved tensors"
         raise error("a quantized layer's handle was copied, and the copy does not lead to its weight", fix)
-    return weight
+    return holder
 
 
 def _product(x: Tensor, handle: Tensor, ids: Tensor | None, bias: Tensor | None, columns: int) -> Tensor:

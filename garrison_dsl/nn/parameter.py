@@ -92,7 +92,7 @@ class QuantizedParameter(_WeightTensor, QuantizedTensor):  # pyrefly: ignore[inc
 
     @property
     def fields(self) -> dict[str, Tensor]:  # pyrefly: ignore[bad-override]
-        return self._weight.stored.to(self.device).fields
+        return self._weight.stored_on(self.device).fields
 
     def __getattr__(self, name: str) -> Tensor:
         """Loaders follow a key such as `weight.q` as a path of attributes."""
@@ -169,8 +169,8 @@ def _writable(w: _WeightTensor) -> Tensor:
 
 
 def _store(w: _WeightTensor, values: Tensor) -> None:
-    weight = operators.weight_of(w._handle)
-    operators.repoint(w._handle, weight.holding(values.t() if isinstance(w, _Transposed) else values, w.dtype))
+    if stored := operators.weight_of(w._handle).encoding(values.t() if isinstance(w, _Transposed) else values, w.dtype):
+        operators.write(w._handle, stored)
 
 
 def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
@@ -225,7 +225,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         if own is other:
             return target
         if own.shape == other.shape and own.format._ir.reads_like(other.format._ir):
-            operators.repoint(target._handle, own.with_stored(other.stored))
+            operators.write(target._handle, other.stored_on(own.device))
             return target
     values = _values(source) if isinstance(source, _WeightTensor) else source
     _store(target, values.to(target.device).expand(target.shape))

@@ -7,7 +7,6 @@ wrong and stops, where it would have filled a missing weight with random numbers
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -82,7 +81,7 @@ def _load(
     if not given:
         return
     home = getattr(next(iter(given.values())), "device", weight.device)  # `bind` refuses what is not a tensor
-    kept = {name: weight.stored.fields[name].to(home) for name in weight.field_names if name not in given}
+    kept = {} if given.keys() >= set(weight.field_names) else weight.stored_on(home).fields
     new = weight.format.bind(kept | given, weight.shape, name=key)
     if metadata.get("assign_to_params_buffers"):
         state[key] = QuantizedParameter.of(weight.with_stored(new, home), parameter.dtype)
@@ -90,8 +89,7 @@ def _load(
         fix = "give assign=True, or call to_empty first"
         raise error(f"'{key}' is on the meta device, so nothing can be copied into it", fix)
     else:
-        copies = {name: field.to(weight.stored.device, copy=True) for name, field in new.fields.items()}
-        operators.repoint(parameter._handle, weight.with_stored(replace(new, fields=copies)))
+        operators.write(parameter._handle, new)
 
 
 def _check_format(key: str, saved: Format, own: Format) -> None:

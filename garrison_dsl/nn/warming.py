@@ -16,16 +16,14 @@ from garrison_dsl.backends.parallel import build_all
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.nn.base import QuantizedLayer, quantized_layers
-from garrison_dsl.nn.kernels import FLOATS, kernel_for
+from garrison_dsl.nn.kernels import FLOATS
 from garrison_dsl.nn.parameter import QuantizedParameter
 from garrison_dsl.plan.launch import Program
-from garrison_dsl.plan.results import Request
-from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors.binding import describe
 
-_WORTH_WORKERS = 3  # a worker takes longer to start than fewer programs take to build
+_WORTH_WORKERS = 3  # fewer programs are built as quickly one by one
 
 
 def warmup(
@@ -52,8 +50,6 @@ def warmup(
         for count, slots in _batches(layer, counts, experts_per_token)
         if slots in (None, 1) or not transposed
     ]
-    # In two rounds, because the values that packing finds decide which kernel is compiled.
-    _build((call.target, program) for call in calls for program in call.packers())
     _build(
         (call.target, program)
         for call in tqdm(calls, "packing", leave=False, disable=None)
@@ -92,18 +88,6 @@ class _Call:
     @property
     def target(self) -> Target:
         return machine_for(self.layer._weight.device).target
-
-    def packers(self) -> tuple[Program, ...]:
-        if self.transposed:
-            return ()  # it usually shares the forward kernel's packing
-        w, variant = self.layer.weight, self.layer._weight.variant(*self._key())
-        kernel = kernel_for(w.format._ir, variant)
-        sizes: dict[str, int] = dict(zip("KNE", reversed(w.shape)))
-        if not sizes.keys() >= set(kernel.static_sizes) or variant.static_scale:
-            return ()
-        expected = {name: 1 for name in kernel.sizes if name not in sizes}
-        request = Request(kernel, self.target, sizes, expected, frozenset({"w"}))
-        return tuple(launch.program for launch in plans.preparation(request).packers)
 
     def programs(self) -> tuple[Program, ...]:
         kernel = self._kernel()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ from torch import Tensor
 from garrison_dsl.errors import Error, error
 from garrison_dsl.ir.expr import constant
 from garrison_dsl.ir.storage import Storage
+from garrison_dsl.nn import readiness
 from garrison_dsl.nn.kernels import Variant, kernel_for
+from garrison_dsl.nn.memory import Memory
+from garrison_dsl.nn.prepared import LayerKernel
 from garrison_dsl.nn.streaming import StreamedKernel
-from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
+from garrison_dsl.runtime.kernel import Kernel
+from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import Format, QuantizedTensor
 from garrison_dsl.tensors.binding import checked_shape, is_dense
 from garrison_dsl.tensors.codes import code_dtype, torch_dtype
@@ -33,24 +38,56 @@ class Usage:
     input_scale: float | None = None
     streamed: bool = False
 
+    def variant(self, dtype: torch.dtype, bias: torch.dtype | None, routed: bool, transposed: bool = False) -> Variant:
+        """The gradient passes straight through the rounding of activations."""
+        usage = Usage() if transposed else self
+        activations = usage.activations._ir if usage.activations else None
+        return Variant(dtype, bias, activations, routed, transposed, usage.input_scale is not None)
+
 
 class Weight:
-    """Its values and device never change. A layer that is moved or loaded makes a new one, so nothing goes stale.
+    """Its device never changes, and its values only through `overwrite`.
 
-    Only saving, moving and dequantizing read `stored`; calls and questions about the weight do not.
+    It holds the stored layout until its first CUDA kernel is prepared, and from then on only that kernel's memory.
     """
 
     def __init__(self, stored: QuantizedTensor, device: torch.device, usage: Usage) -> None:
         self.device, self.usage = device, usage
         self.format, self.shape, self.nbytes = stored.format, tuple(stored.shape), stored.nbytes
         self.field_names = tuple(stored.fields)
-        if usage.streamed or stored.device != device:
-            waits_on_host = device.type == "cuda" or (usage.streamed and device.type != "meta")
-            stored = stored.to("cpu" if waits_on_host else device)
-        self.stored = stored
-        self._kernels: dict[tuple[torch.dtype, torch.dtype | None, bool], PreparedKernel] = {}
-        self._lookups: dict[torch.dtype, PreparedKernel] = {}
-        self._has_warned = False
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # those of the handles that lead to it
+        self.home = torch.device("cpu") if usage.streamed and device.type != "meta" else device
+        self._held: QuantizedTensor | Memory = stored if stored.device == self.home else stored.to(self.home)
+        self._kernels: dict[tuple[torch.dtype, torch.dtype | None, bool], LayerKernel] = {}
+        self._lookups: dict[torch.dtype, LayerKernel] = {}
+        self._has_warned = self._is_captured = False
+
+    @property
+    def stored(self) -> QuantizedTensor:
+        """A packed weight's is a new copy on the host, so that a whole model's state need not fit the device."""
+        return self.stored_on(torch.device("cpu")) if isinstance(self._held, Memory) else self._held
+
+    def stored_on(self, device: torch.device) -> QuantizedTensor:
+        return self._held.stored(device) if isinstance(self._held, Memory) else self._held.to(device)
+
+    @property
+    def owns_memory(self) -> bool:
+        return isinstance(self._held, Memory)
+
+    def overwrite(self, stored: QuantizedTensor) -> bool:
+        """Packs new values into the same memory. False, with nothing changed, if they call for other kernels."""
+        assert isinstance(self._held, Memory)
+        self._check_not_capturing()
+        with _PREPARING:
+            is_done = self._held.refill(stored, keep_kernels=self._is_captured)
+        if self._is_captured and not is_done:
+            message = f"a CUDA graph has captured a layer in {self.format.name} with a kernel that cannot take the new"
+            why = "values: their scales lie outside its range, or their groups are in another order"
+            raise error(f"{message} {why}", "load them with load_state_dict(state, assign=True), and capture again")
+        return is_done
+
+    def describe_memory(self) -> str:
+        return self._held.describe() if isinstance(self._held, Memory) else f"{self.nbytes} bytes, as stored"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles take the stored layout, and prepare it again. `torch.load` maps only tensors' devices."""
@@ -58,18 +95,18 @@ class Weight:
 
     def on(self, device: torch.device) -> Weight:
         device = torch.empty(0, device=device).device  # with its index
-        return self if device == self.device else Weight(self.stored, device, self.usage)
+        return self if device == self.device else Weight(self.stored_on(device), device, self.usage)
 
     def with_stored(self, stored: QuantizedTensor, device: torch.device | None = None) -> Weight:
         return Weight(stored, device or self.device, self.usage)
 
-    def holding(self, values: Tensor, dtype: torch.dtype) -> Weight:
-        """The weight after a write of `values`. Its own values, as float32 or `dtype` rounds them, change nothing."""
+    def encoding(self, values: Tensor, dtype: torch.dtype) -> QuantizedTensor | None:
+        """What a write of `values` stores. None for its own values, as float32 or `dtype` rounds them."""
         if self.device.type == "meta":
-            return self
+            return None
         own, values = self.dequantize(), values.detach()
         if torch.equal(own, values.float()) or (values.dtype == dtype and torch.equal(own.to(dtype), values)):
-            return self
+            return None
         fix = "change the float model and quantize that, or call model.dequantize() first"
         if self.format._ir.encode is None:
             raise error(f"a weight in {self.format.name} cannot be changed, since that format has no encode", fix)
@@ -79,12 +116,12 @@ class Weight:
         if ((stored.dequantize() - own) * change).sum() < change.square().sum() / 2:
             message += ", and most of the change is lost, as it is smaller than the steps between codes"
         warnings.warn(f"{message}; to avoid that, {fix}", stacklevel=2)
-        return self.with_stored(stored)
+        return stored
 
     def dequantize(self) -> Tensor:
         if self.device.type == "meta":
             return torch.empty(self.shape, dtype=torch.float32, device="meta")
-        return self.stored.to(self.device).dequantize()
+        return self.stored_on(self.device).dequantize()
 
     def dequantize_and_warn(self) -> Tensor:
         if not self._has_warned:
@@ -96,9 +133,9 @@ class Weight:
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """Rows by their numbers. The kernel reads the stored layout, so that stays on the device."""
         if dtype not in self._lookups:
-            self._check_not_capturing()
-            w = self.stored.to(self.device)
-            self._lookups[dtype] = Kernel(kernel_for(self.format._ir, Variant(dtype, lookup=True))).prepare(w=w)
+            with _PREPARING:
+                self._lookups[dtype] = self._prepare(Variant(dtype, lookup=True))
+        self._note_capture()
         rows = self.shape[0]
         if ids.is_cpu and ((ids < 0) | (ids >= rows)).any():
             raise error(f"an embedding of {rows} rows was given ids outside 0 to {rows - 1}", "check the tokenizer")
@@ -118,38 +155,58 @@ class Weight:
         each_slot = kernel(dy.reshape(tokens * slots, columns), ids.reshape(tokens * slots, 1))
         return each_slot.view(tokens, slots, self.shape[-1]).sum(1, dtype=dy.dtype)
 
-    def kernel(self, dtype: torch.dtype, bias: torch.dtype | None = None, transposed: bool = False) -> PreparedKernel:
+    def kernel(self, dtype: torch.dtype, bias: torch.dtype | None = None, transposed: bool = False) -> LayerKernel:
         key = dtype, bias, transposed
         if key not in self._kernels:
             with _PREPARING:
                 if key not in self._kernels:
                     self._kernels[key] = self._prepare(self.variant(*key))
+        self._note_capture()
         return self._kernels[key]
 
     def variant(self, dtype: torch.dtype, bias: torch.dtype | None, transposed: bool) -> Variant:
-        """The gradient passes straight through the rounding of activations."""
-        usage = Usage() if transposed else self.usage
-        activations = usage.activations._ir if usage.activations else None
-        return Variant(dtype, bias, activations, len(self.shape) == 3, transposed, usage.input_scale is not None)
+        return self.usage.variant(dtype, bias, len(self.shape) == 3, transposed)
+
+    def _note_capture(self) -> None:
+        if not self._is_captured and self._is_capturing():
+            self._is_captured = True
+
+    def _is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _check_not_capturing(self) -> None:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._is_capturing():
             fix = "call gq.nn.warmup(model, rows), or run the model once, before the capture"
             raise error("a layer cannot pack its weight while a CUDA graph is captured", fix)
 
-    def _prepare(self, variant: Variant) -> PreparedKernel:
+    def _prepare(self, variant: Variant) -> LayerKernel:
         self._check_not_capturing()
-        kernel = Kernel(kernel_for(self.format._ir, variant))
-        scale = {"a": self.usage.input_scale} if variant.static_scale else {}
-        if self.usage.streamed:
-            return StreamedKernel(kernel._ir, kernel._emulated, {"w": self.stored.to(self.device), **scale})
-        for other in self._kernels.values():
+        spec = Kernel(kernel_for(self.format._ir, variant))
+        machine, scale = machine_for(self.device, spec._emulated), {"a": self.usage.input_scale}
+        is_streamed = self.usage.streamed and not variant.lookup
+
+        def prepare(w: object) -> LayerKernel:
+            arguments = {"w": w, **scale} if variant.static_scale else {"w": w}
+            return (StreamedKernel if is_streamed else LayerKernel)(spec._ir, spec._emulated, arguments)
+
+        if not variant.lookup:
+            readiness.before_packing(machine, (self.format._ir, self.shape, variant))
+        kernel = None
+        for other in () if is_streamed or variant.lookup else self._kernels.values():
             with suppress(Error):  # refused where the carriers differ
-                return kernel.prepare(w=other.tensors["w"], **scale)
-        prepared = kernel.prepare(w=self.stored.to(self.device), **scale)
-        if self.device.type == "cuda":
-            self.stored = self.stored.to("cpu")  # a packing cannot be undone, and `state_dict` needs this layout
-        return prepared
+                kernel = kernel or prepare(other.tensors["w"])
+        if isinstance(self._held, Memory):
+            kernel = kernel or prepare(self._held.stored())
+            self._held.add(kernel)
+        elif machine.target.backend == "cuda":
+            fields = {name: field.to(self.device, copy=True) for name, field in self._held.fields.items()}
+            kernel = prepare(own := replace(self._held, fields=fields))
+            self._held = Memory(own, kernel, self.home)
+        else:
+            kernel = kernel or prepare(self._held.to(self.device))
+        if not variant.lookup:
+            readiness.after_packing(kernel, self.shape, variant)
+        return kernel
 
 
 def check_finite(weight: Tensor, layer: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from garrison_dsl.ir.expr import Expr, Size, constant
+from garrison_dsl.ir.expr import Expr, Int, Size, constant, substitute
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.plan.digest import digest
 from garrison_dsl.plan.stages import Stage
@@ -76,8 +76,10 @@ class Launch:
     def sizes(self, given: Mapping[str, int]) -> dict[str, int]:
         """The kernel's sizes, with the grid and all derived ones."""
         known = {**given, GRID.name: constant(self.grid, given)}
+        numbers = {Size(name): Int(value) for name, value in known.items()}
         for size, value in self.derived:
-            known[size.name] = constant(value, known)
+            known[size.name] = constant(substitute(value, numbers))
+            numbers[size] = Int(known[size.name])
         return known
 
 

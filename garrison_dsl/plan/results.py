@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 from garrison_dsl.hardware.instructions import Instruction
@@ -36,6 +36,11 @@ class Request:
     may_fold: bool = True  # a K tile's scales lie close enough together to be folded into the carrier
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
     too_large: str | None = None  # why the tensor-core kernel has no tiling, which shows only after `pack`
+
+    @property
+    def before_values(self) -> Request:
+        """Without what `prepare` learned from the weights' values."""
+        return replace(self, trust="recipe", groups_in_order=False, may_fold=True)
 
     def __hash__(self) -> int:
         return hash((self.kernel, self.target, frozenset(self.sizes.items()), self.prepared, self.trust))

@@ -12,6 +12,7 @@ from garrison_dsl.ir import formats, kernels
 from garrison_dsl.ir.expr import Index, Read, Size, walk
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16, FLOAT32, FloatType
 from garrison_dsl.passes.pipeline import lower
+from garrison_dsl.plan.launch import Program
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.runtime.first_use import check_once
 from garrison_dsl.runtime.launch import Call, Values, add_value
@@ -42,17 +43,24 @@ def quantize_on(machine: Machine, format: tensors.Format, tensor: torch.Tensor) 
     return result
 
 
+def quantizing_programs(machine: Machine, format: tensors.Format, tensor: torch.Tensor) -> tuple[Program, ...]:
+    """What `quantize_on` launches."""
+    return _plan_at(machine, format._ir, _SOURCES.get(tensor.dtype, FLOAT32), tuple(tensor.shape)).programs
+
+
 @lru_cache(maxsize=1024)
 def _call(machine: Machine, format: tensors.Format, source: FloatType, shape: tuple[int, ...]) -> Call:
     sizes = {f"D{axis}": size for axis, size in enumerate(shape)}
-    static = _static_axes(format._ir, len(shape))
-    plan = _plan(
-        machine, format._ir, source, tuple(size if axis in static else None for axis, size in enumerate(shape))
-    )
+    plan = _plan_at(machine, format._ir, source, shape)
     if machine.is_untried and 0 not in shape:
         dynamic = {name: size for name, size in sizes.items() if name not in plan.request.sizes}
         check_once(machine, replace(plan, request=replace(plan.request, expected_sizes=dynamic)))
     return Call(machine, plan, sizes, format)
+
+
+def _plan_at(machine: Machine, format: formats.Format, source: FloatType, shape: tuple[int, ...]) -> Emitted:
+    static = _static_axes(format, len(shape))
+    return _plan(machine, format, source, tuple(size if axis in static else None for axis, size in enumerate(shape)))
 
 
 @lru_cache(maxsize=256)

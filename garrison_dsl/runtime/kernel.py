@@ -15,7 +15,6 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
-from garrison_dsl.plan.launch import keys_of
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans
@@ -25,7 +24,7 @@ from garrison_dsl.runtime.formats import Format
 from garrison_dsl.runtime.launch import Call, Values, add_value
 from garrison_dsl.runtime.machine import Machine, machine_for
 from garrison_dsl.runtime.preparation import Packs, PreparedTensor, adopt, fields_of, pack, values_of
-from garrison_dsl.runtime.tuning import chosen_tiling
+from garrison_dsl.runtime.tuning import chosen_tiling, policy
 from garrison_dsl.tensors import Bound, QuantizedTensor, bind_arguments
 from garrison_dsl.tensors.arguments import bind_some
 
@@ -70,10 +69,12 @@ class Kernel:
 class PreparedKernel:
     """Made by `Kernel.prepare`. Call it with the remaining arguments."""
 
+    _is_shortlisted = False
+
     def __init__(self, ir: kernels.Kernel, emulated: Target | None, given: Mapping[str, Any]) -> None:
         self._ir, self._emulated = ir, emulated
         self._open = tuple(argument.name for argument in ir.arguments if argument.name not in given)
-        self._calls: dict[tuple[Any, ...], tuple[Call, Values]] = {}
+        self._calls: dict[tuple[Any, ...], tuple[Call, Values | None]] = {}
         self._packs: dict[tuple[Any, ...], Packs] = {}
         self._shared = {name: value for name, value in given.items() if isinstance(value, PreparedTensor)}
         bound = bind_some(ir, {**given, **{name: value._stand_in for name, value in self._shared.items()}})
@@ -81,6 +82,7 @@ class PreparedKernel:
         self._shapes = {name: tuple(getattr(value, "shape", ())) for name, value in bound.values.items()}
         self._device = None if self._numbers == self._names else bound.device
         self._values: Values = {}
+        self._held: Values = {}
         for name, value in bound.values.items():
             if name in self._shared:
                 self._values.update(values_of(name, self._shared[name]))
@@ -104,8 +106,8 @@ class PreparedKernel:
         if found is None:
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            found = self._calls[key] = self._call_for(self._bind(args, {}))
-        call, values = found[0], found[1].copy()
+            found = self._calls[key] = self._first_call(args)
+        call, values = found[0], (found[1] or self._held).copy()
         for name, value in zip(self._open, args):
             add_value(values, name, value)
         return call(values)
@@ -127,6 +129,10 @@ class PreparedKernel:
 
     def __repr__(self) -> str:
         return f"PreparedKernel({self._ir.name}({', '.join(self._open)}))"
+
+    def _first_call(self, args: tuple[Any, ...]) -> tuple[Call, Values | None]:
+        """What to remember for arguments of this kind. Without values of its own, a call gets `_held`."""
+        return self._call_for(self._bind(args, {}))
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Bound:
         bound = bind_arguments(self._ir, args, kwargs, self._sizes, self._shapes)
@@ -163,7 +169,7 @@ class PreparedKernel:
             return None  # the first call has the true sizes, and either packs or says what is wrong
         packs = self._packs_for(machine, request)
         if packs.sources:
-            read = keys_of(plans.emitted(packs.request).launches.run)
+            read = plans.keys_read(packs.request)
             unread = {key for key in self._values if key.partition(".")[0] in packs.sources} - read
             self._values = {key: value for key, value in self._values.items() if key not in unread}
         return packs
@@ -172,7 +178,7 @@ class PreparedKernel:
         machine = machine_for(bound.device, self._emulated)
         sized, numbers = self._request(machine, bound.sizes), self._numbers | _numbers(bound)
         request = replace(self._packs_for(machine, sized).request, numbers=numbers, expected_sizes=sized.expected_sizes)
-        plan = plans.emitted(request, tiling)
+        plan = plans.emitted(request, tiling, self._is_shortlisted and policy() == "default")
         tuned = None if tiling else chosen_tiling(machine, plan, may_measure)
         return plans.emitted(request, tuned) if tuned else plan
 

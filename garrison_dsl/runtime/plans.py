@@ -8,9 +8,10 @@ from functools import lru_cache
 from garrison_dsl.passes import schedule
 from garrison_dsl.passes.emit import packers
 from garrison_dsl.passes.pipeline import PASSES, lower_through
-from garrison_dsl.plan.launch import Preparation
+from garrison_dsl.plan.launch import Preparation, keys_of
 from garrison_dsl.plan.results import Emitted, Packed, Request, Scheduled
 from garrison_dsl.plan.tiling import Tiling
+from garrison_dsl.runtime.shortlists import shortlisted
 
 _REMEMBERED = 512
 
@@ -23,10 +24,22 @@ def preparation(request: Request) -> Preparation:
     return _preparation(_for_any_size(request))
 
 
-def emitted(request: Request, tiling: Tiling | None = None) -> Emitted:
+def shortlist(request: Request) -> tuple[Tiling, ...]:
+    """Every compiled tiling that a shortlisted plan can take, whatever its sizes."""
+    plan = _shortlisted(_for_any_size(request))
+    return plan.candidates or (plan.tiling,)
+
+
+def keys_read(request: Request) -> set[str]:
+    """All that a call's launches are given."""
+    general = _for_any_size(request)
+    return keys_of(_emitted(general, replace(_scheduled(general).tiling, ctas=0)).launches.run)
+
+
+def emitted(request: Request, tiling: Tiling | None = None, is_shortlisted: bool = False) -> Emitted:
     """With the best tiling for the expected sizes, unless one is given."""
     general = _for_any_size(request)
-    plan = schedule.for_sizes(_scheduled(general), request.expected_sizes)
+    plan = schedule.for_sizes((_shortlisted if is_shortlisted else _scheduled)(general), request.expected_sizes)
     # A launch works out its own grid from the sizes, so all sizes that pick a tiling share its launch plan.
     launched = _emitted(general, tiling or replace(plan.tiling, ctas=0))
     return replace(
@@ -51,6 +64,11 @@ def _preparation(request: Request) -> Preparation:
 @lru_cache(_REMEMBERED)
 def _scheduled(request: Request) -> Scheduled:
     return PASSES["schedule"](_packed(request))
+
+
+@lru_cache(_REMEMBERED)
+def _shortlisted(request: Request) -> Scheduled:
+    return shortlisted(_scheduled(request))
 
 
 @lru_cache(4 * _REMEMBERED)

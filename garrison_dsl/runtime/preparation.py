@@ -20,7 +20,7 @@ from garrison_dsl.runtime.launch import Step, Values
 from garrison_dsl.runtime.machine import Machine
 
 
-@dataclass(frozen=True)
+@dataclass
 class Packs:
     """What packing made, and the request under which it did."""
 
@@ -28,7 +28,7 @@ class Packs:
     values: Values = field(default_factory=dict)
     sources: frozenset[str] = frozenset()  # the arguments that were packed
     signature: tuple[Any, ...] = ()
-    faults: int = 0
+    faults: int = 0  # it changes when new values are packed into the same memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +53,7 @@ class PreparedTensor:
         return f"PreparedTensor({list(self.shape)}, {self.nbytes} bytes on {self._stand_in.device})"
 
 
-def pack(machine: Machine, request: Request, values: Values) -> Packs:
+def pack(machine: Machine, request: Request, values: Values, may_skip_sorting: bool = True) -> Packs:
     plan = plans.packed(request)
     if plan.tensor_cores is None:
         if plan.path == "simt":
@@ -64,7 +64,7 @@ def pack(machine: Machine, request: Request, values: Values) -> Packs:
     if preparation.group_reader:
         groups = torch.empty_like(made[ORDER])
         Step(machine, preparation.group_reader, request.sizes)({**values, GROUPS: groups})
-        if bool((groups[1:] >= groups[:-1]).all()):
+        if may_skip_sorting and bool((groups[1:] >= groups[:-1]).all()):
             return pack(machine, replace(request, groups_in_order=True), values)
         made[ORDER] = groups.argsort(stable=True).int()
     for packer in preparation.packers:
@@ -90,7 +90,7 @@ def adopt(request: Request, name: str, shared: PreparedTensor, packs: Packs) -> 
         plan = plans.packed(wanted)
         alike = plan.tensor_cores and _signature(plan) == packs.signature and _sources(wanted) == {name}
         if alike and not packs.faults & plans.preparation(wanted).overflow_faults:
-            read = keys_of(plans.emitted(wanted).launches.run)
+            read = plans.keys_read(wanted)
             if lost := {key for key in read if key.partition(".")[0] == name} - values_of(name, shared).keys():
                 why = f"this kernel reads {min(lost)} as stored, and only its packed form was kept"
                 break

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TypeGuard
 
 import torch
@@ -41,7 +42,7 @@ def bind_fields(format: Format, fields: Mapping[str, Tensor], shape: tuple[int, 
     if not isinstance(fields, Mapping):
         raise error(f"the fields must be a dict of tensors, not {describe(fields)}", listing)
     faults = [Diagnostic(f"there is no field '{prefix}{name}'", listing) for name in fields if name not in names]
-    storage = Storage(format, shape)
+    storage = _storage(format, tuple(shape))
     for member in format.members:
         if member.name not in fields:
             faults.append(Diagnostic(f"no tensor was given for '{prefix}{member.name}'", listing, member.span))
@@ -51,6 +52,12 @@ def bind_fields(format: Format, fields: Mapping[str, Tensor], shape: tuple[int, 
         raise Error(*faults)
     common_device({prefix + name: fields[name].device for name in names})
     return {member.name: _canonical(storage, member, fields[member.name]) for member in format.members}
+
+
+@lru_cache(maxsize=256)
+def _storage(format: Format, shape: tuple[int, ...]) -> Storage:
+    """The layers of a model share few shapes, and a `Storage` remembers what it has worked out."""
+    return Storage(format, shape)
 
 
 def is_dense(value: object) -> TypeGuard[Tensor]:

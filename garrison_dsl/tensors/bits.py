@@ -28,7 +28,7 @@ def unpack(storage: Storage, member: Member, stored: Tensor) -> dict[str, Tensor
     """The codes of each field in a top-level member."""
     if isinstance(member, Struct):
         records = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
-        return {field.name: _read(records, starts, field.type.bits) for field, starts in _positions(storage, member)}
+        return {field.name: _read(records, starts, field.type.bits) for field, starts in positions(storage, member)}
     bits = member.type.bits
     words = stored.view(code_dtype(member.word.bits))
     if bits == member.word.bits or not words.numel():
@@ -48,7 +48,7 @@ def pack(storage: Storage, member: Member, codes: Mapping[str, Tensor], device: 
         return torch.zeros(shape, dtype=code_dtype(word.bits), device=device).view(torch_dtype(word))
     if isinstance(member, Struct):
         records = torch.zeros(math.prod(shape[:-1]), shape[-1], dtype=torch.uint8, device=device)
-        for field, starts in _positions(storage, member):
+        for field, starts in positions(storage, member):
             _write(records, starts, field.type.bits, codes[field.name])
         return records.reshape(shape)
     bits = member.type.bits
@@ -71,14 +71,14 @@ def _packed_axis(storage: Storage, field: Field) -> tuple[int, int]:
     return len(storage.leading) + field.along, constant(extents[field.along]) if extents else 1
 
 
-def _positions(storage: Storage, struct: Struct, starts: Tensor | None = None) -> Iterator[tuple[Field, Tensor]]:
+def positions(storage: Storage, struct: Struct, starts: Tensor | None = None) -> Iterator[tuple[Field, Tensor]]:
     """Each field inside `struct`, with the first bit of each of its slots. `starts` are those of the struct's."""
     starts = torch.zeros(1, dtype=torch.int64) if starts is None else starts
     for member in struct.members:
         slots = math.prod(map(constant, storage.extents(member)))
         inner = (starts[:, None] + torch.arange(slots) * storage.slot_bits(member)).flatten()
         if isinstance(member, Struct):
-            yield from _positions(storage, member, inner)
+            yield from positions(storage, member, inner)
         else:
             yield member, inner
         starts = starts + storage.member_bits(member)

@@ -54,6 +54,12 @@ class TensorCorePlanner(Planner):
         return resources.cores_of(plan).instruction_of(plan.tiling).opcode(plan.tiling.block_m)
 
 
+def any_fits(plan: Packed) -> bool:
+    """Without pins. It stops at the first tiling that does."""
+    shapes = _shapes(plan, resources.cores_of(plan), HALF_K_TILE)
+    return any(not _why_unfit(plan, replace(shape, stages=_stages(plan, shape))) for shape in shapes)
+
+
 @lru_cache(maxsize=512)
 def _rank(
     problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target

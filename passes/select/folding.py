@@ -67,7 +67,8 @@ class Fold:
 
     @property
     def recode(self) -> tuple[int, ...]:
-        return tuple(self._magnitudes.index(abs(value)) + 8 * (value < 0) for value in self.values)
+        """A zero keeps its sign, so that the packing can be undone."""
+        return tuple(self._magnitudes.index(abs(value)) + 8 * (math.copysign(1, value) < 0) for value in self.values)
 
     @property
     def scale(self) -> Expr:

@@ -52,7 +52,6 @@ def test_the_input_gradient_reads_the_forward_packing(device):
     layer(rows(6, device=device, requires_grad=True)).sum().backward()
     forward, backward = (kernel.tensors["w"]._packs.values for kernel in layer._weight._kernels.values())
     assert forward and forward is backward
-    assert layer._weight.stored.device.type == "cpu" and layer.weight.device.type == device
 
 
 @EVERYWHERE

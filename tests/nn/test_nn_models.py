@@ -42,16 +42,6 @@ def test_after_warmup_a_call_plans_nothing(device, monkeypatch):
         assert x.grad.any()
 
 
-@pytest.mark.parametrize("place", ["sm90"])
-def test_warmup_foresees_the_packers_that_prepare_runs(device, monkeypatch):
-    layer = gq.nn.QuantLinear.from_float(torch.nn.Linear(128, 64), NF4)
-    call = warming._Call(layer, torch.bfloat16, 6, None, False)
-    kernel = call._kernel()
-    plan = kernel._plan(kernel._bind(call._arguments(), {}))
-    monkeypatch.setattr(warming._Call, "target", plan.request.target)
-    assert call.packers() == plan.preparation != ()
-
-
 def test_warmup_builds_each_missing_program_once_in_one_batch(monkeypatch):
     model, batches = torch.nn.ModuleList(torch.nn.Linear(128, size) for size in (64, 64, 128)), []
     gq.nn.quantize_(model, NF4)

@@ -82,25 +82,31 @@ from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.plan.results import Request
 from garrison_dsl.passes.pipeline import lower
 from garrison_dsl.backends import parallel
-parallel.worker_count = lambda: 2
+parallel.worker_count = lambda: 6
 kernel = gq.loads({linear("mxfp4")!r})._module.kernels["linear"]
-plans = [lower(Request(kernel, TARGETS["cpu"], dict(N=8, K=k), dict(M=1))) for k in (64, 128)]
+plans = [lower(Request(kernel, TARGETS["cpu"], dict(N=8, K=k), dict(M=1))) for k in range(32, 192, 32)]
 parallel.build_all([plan.programs[0] for plan in plans], TARGETS["cpu"])
-print("tilelang" in sys.modules)""")
+print("once")""")
     environment = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
-    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True) == "False\n"
-    assert len(list(tmp_path.rglob("*.so"))) == 2
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True) == "once\n"
+    assert len(list(tmp_path.rglob("*.so"))) == 5
 
 
-def test_workers_rebuild_stale_libraries_and_import_nothing_from_the_users_folder(tmp_path, monkeypatch):
-    kernel, cpu = gq.loads(linear("mxfp4")).kernel()._ir, TARGETS["cpu"]
-    programs = [lower(Request(kernel, cpu, {"N": 8, "K": depth}, {"M": 1})).programs[0] for depth in (32, 64)]
-    (tmp_path / "random.py").write_text("raise SystemExit")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", ".")])
-    monkeypatch.setattr(parallel, "worker_count", lambda: 2)
-    monkeypatch.setattr(CPU, "build", lambda program, target: None)  # so that only workers build
+@pytest.mark.parametrize("forks_fail", [False, True])
+def test_forks_generate_the_sources_and_what_they_fail_at_is_done_again(monkeypatch, forks_fail):
+    kernel, cpu, parent, here = gq.loads(linear("mxfp4")).kernel()._ir, TARGETS["cpu"], os.getpid(), []
+    programs = [lower(Request(kernel, cpu, {"N": 8, "K": depth}, {"M": 1})).programs[0] for depth in range(32, 192, 32)]
+
+    def generate(program, target, original=CPU._generate):
+        if forks_fail and os.getpid() != parent:
+            raise RuntimeError
+        here.append(program)
+        return original(program, target)
+
+    monkeypatch.setattr(parallel, "worker_count", lambda: 6)
+    monkeypatch.setattr(CPU, "_generate", generate)
     parallel.build_all(programs, cpu)
+    assert here == (programs if forks_fail or sys.platform != "linux" else programs[:1])
     assert all(CPU.is_built(program, cpu) for program in programs)
     monkeypatch.setattr(base, "headers_digest", lambda: "newer")
     assert not CPU.is_built(programs[0], cpu)

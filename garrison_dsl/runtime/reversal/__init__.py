@@ -1,0 +1,139 @@
+"""Undoing a packing, so that a weight's stored layout need not be kept beside it.
+
+A field is read back from the packed tiles if they hold every one of its slots, under a code that loses nothing. Both
+follow from the plan, so no value is checked. The remainder, such as a recoded scale or padding, is kept as stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from garrison_dsl.ir.expr import constant
+from garrison_dsl.ir.formats import Field, Member
+from garrison_dsl.ir.storage import Storage
+from garrison_dsl.passes.select.cores import core_values
+from garrison_dsl.plan.launch import ORDER
+from garrison_dsl.plan.packing import PACKED_ROWS, GroupField, Packing, Recipe
+from garrison_dsl.plan.results import Packed, Request
+from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.reversal.inverses import inverses_of
+from garrison_dsl.runtime.reversal.offsets import Offsets, offsets_of
+from garrison_dsl.runtime.reversal.tiles import codes_in
+from garrison_dsl.tensors.bits import pack, positions, stored_shape
+from garrison_dsl.tensors.chunks import chunks
+from garrison_dsl.tensors.codes import code_dtype, low_bits
+from garrison_dsl.tensors.slots import Slots
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where the packed tiles hold a field."""
+
+    group_field: GroupField | None  # None stands for the elements' own codes
+    table: Tensor | None  # from a packed code to the field's, unless they are the same
+    offsets: Offsets
+
+
+@dataclass(frozen=True)
+class _Gaps:
+    """The places along one axis of a stored tensor that have bits which the packed tiles lack."""
+
+    axis: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reversal:
+    recipe: Recipe
+    packing: Packing
+    slots: Slots  # only their extents are used
+    sources: dict[str, _Source]  # by field
+    gaps: dict[str, _Gaps]  # by stored tensor, for those that can be rebuilt
+
+    def remainder(self, name: str, stored: Tensor) -> Tensor:
+        """What must be kept of a stored tensor that can be rebuilt."""
+        gaps, words = self.gaps[name], _words(stored)
+        if not gaps.places:
+            return words.new_empty(0)
+        return words.index_select(gaps.axis, torch.tensor(gaps.places, device=stored.device))
+
+    def rebuilt(self, name: str, packed: Mapping[str, Tensor], remainder: Tensor) -> Tensor:
+        """A stored tensor, bit for bit. `packed` holds the results of packing, on the device of `remainder`."""
+        format, device, gaps = self.slots.format, remainder.device, self.gaps[name]
+        slots = Slots(format, self.slots.shape, device)
+        paths = {field: path for field, path in format.paths.items() if path.members[0].name == name}
+        codes = {field: slots.zero_codes(field) for field in paths}
+        for field in paths.keys() & self.sources.keys():
+            self._read(self.sources[field], packed, codes[field])
+        stored = pack(slots.storage, next(iter(paths.values())).members[0], codes, device)
+        if gaps.places:
+            _words(stored).index_copy_(gaps.axis, torch.tensor(gaps.places, device=device), remainder)
+        return stored
+
+    def _read(self, source: _Source, packed: Mapping[str, Tensor], into: Tensor) -> None:
+        device, (k_tiles, n_tiles, matrices) = into.device, (mode.size for mode in self.packing.tiles.modes)
+        tiles = packed[self.packing.key].view(matrices, n_tiles, k_tiles, -1)
+        of_matrix, of_row, of_k = source.offsets.on(device, packed.get(ORDER))
+        table = None if source.table is None else source.table.to(device)
+        # A chunk is never less than one N tile, hence the last axis.
+        for some, blocks, part in chunks((matrices, n_tiles, PACKED_ROWS * len(of_k)), device):
+            if part.start == 0:
+                rows = of_row[blocks.start * PACKED_ROWS : blocks.stop * PACKED_ROWS]
+                codes = codes_in(tiles[some, blocks], self.recipe, self.packing, source.group_field)
+                codes = codes[:, : len(rows), : len(of_k)]
+                codes = codes.to(into.dtype) if table is None else table[codes]
+                into[of_matrix[some, None, None] + rows[:, None] + of_k] = codes
+
+
+@lru_cache(maxsize=512)
+def reversal_of(request: Request, argument: str) -> Reversal | None:
+    """None unless the argument is packed into exactly one set of tiles."""
+    plan = plans.packed(request)
+    with torch.device("cpu"):  # whatever the user's default device
+        return _reversal(plan, argument) if len(plan.recipes) == 1 else None
+
+
+def _reversal(plan: Packed, argument: str) -> Reversal:
+    [recipe], [packing], tensor = plan.recipes, plan.packings, plan.tensors[argument]
+    slots = Slots(tensor.format, tuple(map(constant, tensor.shape)), torch.device("cpu"))
+    sources = {}
+    for group_field in (None, *recipe.group_fields):
+        if group_field:
+            inverses = inverses_of(group_field.code, group_field.bits)
+        else:
+            inverses = inverses_of(recipe.code, recipe.bits, core_values(plan.b_operands[0]))
+        for slot, table in inverses.items():
+            step = group_field.group_size if group_field else 1
+            if slot.tensor == argument and (
+                offsets := offsets_of(slot, slots.extents[slot.field], recipe.coordinates, step)
+            ):
+                codes = None if table is None else low_bits(table, slot.type.bits)
+                sources[slot.field] = _Source(group_field, codes, offsets)
+    members = {tensor.format.paths[field].members[0] for field in sources}
+    gaps = {member.name: _gaps(slots.storage, member, set(sources)) for member in members}
+    return Reversal(recipe, packing, slots, sources, gaps)
+
+
+def _gaps(storage: Storage, member: Member, packed_fields: set[str]) -> _Gaps:
+    """The bytes of a struct that hold other fields, or the last word of each stream of codes if it has padding."""
+    shape = stored_shape(storage, member)
+    if isinstance(member, Field):
+        if member.type.bits == member.word.bits:
+            return _Gaps(0, ())
+        axis, extents = len(storage.leading) + member.along, storage.extents(member)
+        bits = member.type.bits * (constant(extents[member.along]) if extents else 1)
+        return _Gaps(axis, (shape[axis] - 1,) if bits % member.word.bits else ())
+    is_packed = torch.zeros(shape[-1] * 8, dtype=torch.bool)
+    for field, starts in positions(storage, member):
+        is_packed[starts[:, None] + torch.arange(field.type.bits)] = field.name in packed_fields
+    return _Gaps(len(shape) - 1, tuple((~is_packed.view(-1, 8).all(1)).nonzero().flatten().tolist()))
+
+
+def _words(stored: Tensor) -> Tensor:
+    """As integers, because torch cannot index every narrow dtype."""
+    return stored.view(code_dtype(stored.itemsize * 8))
