@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -42,6 +43,15 @@ def read(path: str | os.PathLike[str]) -> Weights:
     A layer's quantized tensors become one `QuantizedTensor`, under the name that its float weight would have.
     """
     return read_checkpoint(Path(path).expanduser()).weights
+
+
+def read_activations(path: str | os.PathLike[str], *, static: bool = False) -> dict[str, tuple[Any, float | None]]:
+    """The `activations` format and the `input_scale` of each weight whose layer quantizes its input.
+
+    A checkpoint that Garrison saved always gives these. That of another library gives them only with `static`.
+    """
+    usages = read_checkpoint(Path(path).expanduser(), static).usages
+    return {name: (usage.activations, usage.input_scale) for name, usage in usages.items() if usage.activations}
 
 
 def read_checkpoint(path: Path, static_activations: bool = False) -> Checkpoint:

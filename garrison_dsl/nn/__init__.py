@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from garrison_dsl.nn.conversion import quantize_, stream_
 from garrison_dsl.nn.layers import QuantExperts, QuantLinear
-from garrison_dsl.nn.splitting import split
+from garrison_dsl.nn.splitting import cat, narrow, split
 from garrison_dsl.nn.warming import warmup, warmup_kernels
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ __all__ = [
     "QuantExperts",
     "QuantLinear",
     "RowwiseParallel",
+    "cat",
+    "narrow",
     "quantize_",
     "split",
     "stream_",

@@ -45,6 +45,37 @@ def test_experts_split_along_every_axis(dim):
     assert_splits(random("std.mx.nvfp4", (4, 8, 64)), 4, dim)
 
 
+@pytest.mark.parametrize(("dim", "cuts"), [(0, (0, 128, 384)), (-1, (0, 512, 768))])
+@pytest.mark.parametrize("name", FORMATS)
+def test_uneven_pieces_join_into_the_whole(name, dim, cuts):
+    w = random(name, (384, 768))
+    values = w.dequantize()
+    pieces = [gq.nn.narrow(w, dim, start, stop - start) for start, stop in zip(cuts, cuts[1:])]
+    assert torch.equal(pieces[1].dequantize(), values.narrow(dim, cuts[1], cuts[2] - cuts[1]))
+    joined = gq.nn.cat(pieces[::-1], dim)
+    assert torch.equal(w.format.bind(joined.fields, w.shape).dequantize(), values.roll(-cuts[1], dim))
+
+
+def test_a_piece_may_lie_within_a_group_or_among_experts():
+    for w, start, length in ((random("fp8_block"), 160, 64), (random("nvfp4", (4, 8, 64)), 1, 2)):
+        assert torch.equal(gq.nn.narrow(w, 0, start, length).dequantize(), w.dequantize()[start : start + length])
+
+
+def test_what_narrow_and_cat_refuse():
+    w, other = (gq.loads("").format("nvfp4").quantize(torch.randn(8, 64) * size) for size in (1, 3))
+    for call, message in (
+        (lambda: gq.nn.narrow(w, 1, 8, 32), "groups of a part would not be those of the whole"),
+        (lambda: gq.nn.narrow(w, 0, 4, 5), "lie within 8"),
+        (lambda: gq.nn.narrow(w.dequantize(), 0, 0, 1), "use torch.narrow"),
+        (lambda: gq.nn.cat([w, other], 0), "such as a global scale"),
+        (lambda: gq.nn.cat([w, random("mxfp4", (8, 64))], 0), "tensors of one format"),
+        (lambda: gq.nn.cat([w, random("nvfp4", (8, 32))], 0), "whose other sizes agree"),
+        (lambda: gq.nn.cat([], 0), "one or more"),
+    ):
+        with pytest.raises(gq.Error, match=message):
+            call()
+
+
 def test_a_table_of_scales_is_repeated():
     assert_splits(random("std.bnb.bnb4_nested"), 2, 0)
 
