@@ -24,6 +24,7 @@ LAYERS = [
     {"cli", "spec"},
     {"nn"},
     {"checkpoints", "hf"},
+    {"vllm"},
 ]
 
 
@@ -52,7 +53,7 @@ def part_of(module):
 def imports_of(part):
     own = [imported for module, imported in import_graph().items() if part_of(module) == part]
     assert own
-    return set(map(part_of, set().union(*own)))
+    return set(map(part_of, set().union(*own) - {"garrison_dsl"}))
 
 
 def test_no_modules_import_each_other_in_a_cycle():
@@ -77,6 +78,14 @@ def test_the_docs_list_every_part_in_that_order():
     assert [set(re.findall(r"`(\w+)`", cell)) for cell in re.findall(r"(?m)^\| (`.*?) \|", table)] == LAYERS[::-1]
     parts = {path.stem for path in (ROOT / "garrison_dsl").iterdir() if not path.name.startswith(("_", "."))}
     assert parts - {"py", "std"} == set().union(*LAYERS)
+
+
+def test_the_vllm_plug_in_uses_only_the_public_api():
+    own = {module: imported for module, imported in import_graph().items() if part_of(module) == "vllm"}
+    public = {"garrison_dsl", "garrison_dsl.checkpoints", "garrison_dsl.errors", "garrison_dsl.nn"}
+    assert set().union(*own.values()) - own.keys() == public
+    text = "".join(path.read_text() for path in (ROOT / "garrison_dsl/vllm").glob("*.py"))
+    assert re.findall(r"(?<!self)(?<!StandIn)(?<!Tensor)(?<!torch)(?<!_C)(?<!aten)\.(_[a-z]\w*)", text) == []
 
 
 def test_the_reference_shares_no_code_with_the_passes():
