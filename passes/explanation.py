@@ -57,7 +57,8 @@ def _on_tensor_cores(plan: Emitted, cores: TensorCores) -> list[tuple[str, str]]
     grids = (each.grid for each in plan.launches.run if each.program.name == "gemm")
     ctas = sum(constant(grid, plan.request.expected_sizes) for grid in grids)
     rows += [("rows", _ROWS[cores.matrices.kind]), ("tiling", f"{plan.tiling}, on {ctas} CTAs")]
-    (picked, estimate), bound = plan.ranking[0], lower_bound(plan)
+    picked, estimate = plan.ranking[0]
+    bound = lower_bound(plan)
     if plan.tiling == picked:
         rows.append(
             ("estimate", f"{estimate.microseconds:.1f} us, limited by {estimate.limit}; best of {len(plan.ranking)}")

@@ -35,7 +35,8 @@ def simdgroup_floats(tiling: Tiling) -> int:
 
 def simdgroup_share(tiling: Tiling) -> tuple[int, int] | None:
     """A simdgroup's matrices down and across, as square as can be; None if the tile cannot be shared evenly."""
-    groups, down, across = tiling.threads // WARP, tiling.block_m // SIMDGROUP_SIDE, tiling.block_n // SIMDGROUP_SIDE
+    groups = tiling.threads // WARP
+    down, across = tiling.block_m // SIMDGROUP_SIDE, tiling.block_n // SIMDGROUP_SIDE
     grids = [(rows, groups // rows) for rows in range(1, groups + 1) if groups % rows == 0]
     shares = [(down // rows, across // columns) for rows, columns in grids if down % rows == across % columns == 0]
     return min(shares, key=sum, default=None)

@@ -70,7 +70,7 @@ class Recipe:
     multiplier: float  # restores what the registers leave out
     faults: Expr  # of one element: RECIPE_FAILS, CARRIER_OVERFLOWS and WHOLE_OVERFLOWS, added up
     roundings: int  # to the carrier, which the error bound counts
-    steps: float  # instructions for each register
+    cost: float  # in instructions for each register
     nibbles: tuple[Expr, ...] = ()  # words of eight codes each, if a table is looked up
     pairs: tuple[Expr, ...] = ()  # parts of the registers that depend on one byte of `nibbles` each, in the same way
     folds: bool = False  # it is exact only for scales in a narrow range, so a request must allow it by `may_fold`

@@ -18,11 +18,17 @@ from garrison_dsl.plan.tiling import Tiling
 
 Derived = dict[Size, Expr]  # each value may use the keys before it
 
-GRID, SPLIT_K = Size("$blocks"), Size("$split_k")  # export manifests store the grid under this name
-ROWS, TILE_ROWS, M_TILES = Size("$rows"), Size("$tile_rows"), Size("$m_tiles")
-BATCH_ROWS, BATCH_TILES, SORT_TRIPS = Size("$batch_rows"), Size("$batch_tiles"), Size("$sort_trips")
-WHOLE_TILES, PEERS, GRANULE, GRANULES = Size("$whole_tiles"), Size("$peers"), Size("$granule"), Size("$granules")
-SHARE, FRACTION = Size("$share"), Size("$fraction")
+GRID = Size("$blocks")  # the number of CTAs; export manifests store it under this name
+SPLIT_K = Size("$split_k")
+ROWS = Size("$rows")  # M, over all batches
+TILE_ROWS = Size("$tile_rows")  # of an M tile; at most block_m
+M_TILES = Size("$m_tiles")
+BATCH_ROWS, BATCH_TILES = Size("$batch_rows"), Size("$batch_tiles")  # the rows and the M tiles that meet one matrix
+SORT_TRIPS = Size("$sort_trips")  # of the loop in which a CTA reads the ids of gathered rows
+WHOLE_TILES = Size("$whole_tiles")  # the output tiles before the stream-K wave
+PEERS = Size("$peers")  # the CTAs that take part in stream-K
+GRANULE, GRANULES = Size("$granule"), Size("$granules")  # stream-K deals out GRANULES units of GRANULE K tiles
+SHARE, FRACTION = Size("$share"), Size("$fraction")  # the whole and the fractional part of GRANULES / PEERS
 
 PARTIALS, SORTED_ROWS = "$partials", "$sorted_rows"  # the kernel's workspace
 FRACTION_ONE = 1 << 20  # a fixed point saves the device a division. It is exact for 1024 CTAs, and fits for 2047

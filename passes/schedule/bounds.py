@@ -1,4 +1,4 @@
-"""The least time that a tuned kernel could take, and the resource that sets it. No measurement should beat it."""
+"""The least time that the tensor-core kernel could take, and the resource that sets it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SHARED_BYTES_PER_CLOCK = 128
 
 
 def lower_bound(plan: Packed, tiling: Tiling | None = None) -> Estimate:
-    """For any tiling; for one whose launch is left open, with `blocks` at 0; or for one whole schedule.
+    """The bound over all tilings, or of the given one. If its `ctas` is 0, the bound covers all its launches.
 
     Weights are taken to come from DRAM, as they do in a model.
     """
@@ -23,21 +23,24 @@ def lower_bound(plan: Packed, tiling: Tiling | None = None) -> Estimate:
     offered = [each for each in plan.tensor_cores.instructions if tiling is None or each.family == tiling.family]
     instruction: Instruction = max(offered, key=lambda each: each.macs_per_clock)
     block_m, block_n = (tiling.block_m, tiling.block_n) if tiling else (problem.rows, PACKED_ROWS)
-    blobs, tile = block_n // PACKED_ROWS, Tiling(block_m, block_n, K_TILE, 128)
-    steps, row_bytes = problem.tiles(tile) * problem.k_tiles, block_m * K_TILE * instruction.bits // 8
-    per_step = {
+    output_tiles = problem.tiles(Tiling(block_m, block_n, K_TILE, consumers=128))
+    all_k_tiles = output_tiles * problem.k_tiles
+    packed_tiles = block_n // PACKED_ROWS
+    a_bytes = block_m * K_TILE * instruction.bits // 8
+    k_tile_clocks = {
         "tensor cores": problem.products * block_n * block_m * K_TILE / instruction.macs_per_clock,
-        # A multiprocessor issues for four warps a clock, and four warps decode a blob. Half is left to the compiler.
-        "decode instructions": blobs * problem.decode_instructions / 2,
-        "shared memory": (blobs * problem.packed_tile_bytes + row_bytes) / SHARED_BYTES_PER_CLOCK,
+        # An SM issues for four warps a clock, and four warps decode a packed tile. The compiler might save half.
+        "decode instructions": packed_tiles * problem.decode_instructions / 2,
+        "shared memory": (packed_tiles * problem.packed_tile_bytes + a_bytes) / SHARED_BYTES_PER_CLOCK,
     }
-    step_us = {name: clocks / (target.clocks_per_us * HEADROOM) for name, clocks in per_step.items()}
-    times = {name: each * steps / target.sm_count for name, each in step_us.items()}
+    k_tile_us = {name: clocks / (target.clocks_per_us * HEADROOM) for name, clocks in k_tile_clocks.items()}
+    times = {name: each * all_k_tiles / target.sm_count for name, each in k_tile_us.items()}
     weight_bytes = problem.matrices * -(-problem.columns // PACKED_ROWS) * problem.k_tiles * problem.packed_tile_bytes
     times["DRAM"] = weight_bytes / (target.dram_bytes_per_us * HEADROOM)
     if tiling and tiling.ctas:
-        busy = min(target.sm_count, tiling.ctas, problem.tiles(tile) * tiling.split_k)
-        times["too few CTAs"] = max(step_us.values()) * steps / busy
-    times["launch"] = LAUNCH_US
+        busy_sms = min(target.sm_count, tiling.ctas, output_tiles * tiling.split_k)
+        times["too few CTAs"] = max(k_tile_us.values()) * all_k_tiles / busy_sms
     limit = max(times, key=times.__getitem__)
-    return Estimate(times[limit] + LAUNCH_US * (limit != "launch"), limit)
+    if times[limit] < LAUNCH_US:
+        return Estimate(LAUNCH_US, "launch")
+    return Estimate(times[limit] + LAUNCH_US, limit)

@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Expr, constant, op, product
-from garrison_dsl.passes.unpack.decoders import count_steps
+from garrison_dsl.passes.unpack.decoders import count_instructions
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.results import Packed, TensorCores
 from garrison_dsl.plan.tiling import Tiling
@@ -40,7 +40,7 @@ class Problem:
 
 @lru_cache(maxsize=1024)
 def m_tiles_of(rows: int, spread: float, block_m: int) -> float:
-    """Of a matrix, on average."""
+    """The M tiles of one matrix, on average."""
     if not spread:
         return -(-rows // block_m)
     certain, counts = max(int(rows - 4 * spread) // block_m, 0) + 1, NormalDist(rows, spread)
@@ -70,8 +70,11 @@ def problem_of(plan: Packed, cores: TensorCores, least: bool = False) -> Problem
     a_scales = plan.a_plans[0].scales
     both_scaled = bool(plan.recipes[0].scales) and a_scales is not None
     per_promotion = 1 + both_scaled / (1 + plan.recipes[0].shares_scales) + 2 * cores.instruction.sums_integers
-    decode_instructions = sum((recipe.steps + 3 * cores.transposed) * len(recipe.registers) for recipe in plan.recipes)
-    table_instructions = sum(count_steps(r.pairs) - count_steps(r.nibbles) - 2 * len(r.pairs) for r in plan.recipes)
+    decode_instructions = sum((recipe.cost + 3 * cores.transposed) * len(recipe.registers) for recipe in plan.recipes)
+    table_instructions = sum(
+        count_instructions(recipe.pairs) - count_instructions(recipe.nibbles) - 2 * len(recipe.pairs)
+        for recipe in plan.recipes
+    )
     return Problem(
         matrices=used,
         rows=each,
@@ -99,6 +102,6 @@ def _grouped_rows(rows: int, count: int, least: bool) -> tuple[int, int, float]:
 
 
 def _round_up(rows: int, bits: int, finest: int) -> int:
-    """To that many leading bits, in steps of `finest` to 128."""
+    """Round up to this many leading bits, but to a multiple of at least `finest` and at most 128."""
     grid = min(max(1 << rows.bit_length() >> bits, finest), 128)
     return -(-rows // grid) * grid

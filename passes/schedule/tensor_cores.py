@@ -31,15 +31,17 @@ class TensorCorePlanner(Planner):
     summary = "prepared weights, decoded in registers, on tensor cores"
 
     def candidates(self, plan: Packed) -> Scheduled:
-        cores, pins, fit, dropped = resources.cores_of(plan), pins_of(plan), [], []
+        cores, pins = resources.cores_of(plan), pins_of(plan)
+        fit, dropped = [], []
         for shape in _shapes(plan, cores, _block_k(plan, cores, pins.get("block_k"))):
             tiling = replace(shape, stages=pins["stages"].value if "stages" in pins else _stages(plan, shape))
             if why := _why_unfit(plan, tiling):
                 dropped.append((tiling, why))
             else:
                 fit.append(tiling)
-        fit, rejections = _meet_pins(plan, fit, dropped, pins), (Rejection(str(each), why) for each, why in dropped)
-        return extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=tuple(rejections))
+        fit = _meet_pins(plan, fit, dropped, pins)
+        rejections = tuple(Rejection(str(tiling), why) for tiling, why in dropped)
+        return extend(plan, Scheduled, tiling=fit[0], candidates=tuple(fit), ranking=(), dropped=rejections)
 
     def choose(self, plan: Scheduled) -> Scheduled:
         cores, pin = resources.cores_of(plan), pins_of(plan).get("split_k")
@@ -65,11 +67,13 @@ def _rank(
     problem: Problem, fit: tuple[Tiling, ...], splits: tuple[int, ...], offered: tuple[Instruction, ...], target: Target
 ) -> tuple[tuple[Tiling, Estimate], ...]:
     instructions: dict[str | None, Instruction] = {instruction.family: instruction for instruction in offered}
-    ranking, lowest = [], min(tiling.block_m for tiling in fit)
+    lowest = min(tiling.block_m for tiling in fit)
+    ranking = []
     for tiling in fit:
-        tiles, seen = problem.tiles(tiling), set()
         if tiling.block_m > lowest and tiling.block_m >= 4 * max(problem.rows + 2 * problem.spread, 4):
-            continue
+            continue  # the tile would be at least three quarters empty
+        tiles = problem.tiles(tiling)
+        seen = set()  # values of split_k that divide the work alike are ranked once
         for split_k in splits:
             launch = launched(problem, tiling, split_k, target)
             outcome = min(launch.ctas, tiles % launch.ctas * split_k), split_k > 1 and problem.is_gathered
@@ -103,7 +107,7 @@ def _shared_room(plan: Packed, tiling: Tiling) -> int:
 
 
 def _stages(plan: Packed, tiling: Tiling) -> int:
-    """As many as fit and are useful, in a multiple of the K slices."""
+    """As many pipeline stages as fit and are useful, rounded down to a multiple of the K slices."""
     one, two = (resources.shared_memory(plan, replace(tiling, stages=stages)).bytes for stages in (1, 2))
     most = min((_shared_room(plan, tiling) - one) // (two - one) + 1, _useful_stages(plan, tiling))
     return max(most // tiling.k_slices * tiling.k_slices, 2)
@@ -122,16 +126,17 @@ def _useful_stages(plan: Packed, tiling: Tiling) -> int:
 def _shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
     """Every tiling that is worth a look, with its number of stages still open."""
     target, in_tmem = plan.request.target, cores.instruction.uses_tensor_memory
-    mma_tiles, block_ms = (2,) if cores.transposed or in_tmem else (1, 2), BLOCK_MS[1:] if in_tmem else BLOCK_MS
+    mma_tiles = (2,) if cores.transposed or in_tmem else (1, 2)
+    block_ms = BLOCK_MS[1:] if in_tmem else BLOCK_MS
     one_table = len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
     tables = (False, True) if one_table else (False,)
     for instruction, block_m, groups, tiles in itertools.product(cores.instructions, block_ms, (1, 2, 4), mma_tiles):
         # More warps hide more latency. They come from other CTAs, or from K slices within one.
-        crowds = [(1, 1)]
+        occupancies = [(1, 1)]
         if not in_tmem:
-            crowds += [(ctas_per_sm, 1) for ctas_per_sm in (2, 3, 4)]
-            crowds += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles == mma_tiles[0]]
-        for (ctas_per_sm, k_slices), pair_table in itertools.product(crowds, tables):
+            occupancies += [(ctas_per_sm, 1) for ctas_per_sm in (2, 3, 4)]
+            occupancies += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles == mma_tiles[0]]
+        for (ctas_per_sm, k_slices), pair_table in itertools.product(occupancies, tables):
             tiling = Tiling(
                 block_m=block_m,
                 block_n=PACKED_ROWS * groups * tiles,
@@ -143,7 +148,7 @@ def _shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
                 pair_table=pair_table,
                 k_slices=k_slices,
             )
-            # Registers move between whole warpgroups only. Three such CTAs start with so few that they spill.
+            # setmaxnreg needs a whole warpgroup of producers. With three such CTAs on an SM, each would spill.
             cramped = resources.needed_registers(plan, tiling) > resources.registers(plan, tiling).consumer
             if cramped and target.has_setmaxnreg and ctas_per_sm < 3:
                 tiling = replace(tiling, producers=WARPGROUP)
@@ -152,20 +157,20 @@ def _shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
 
 
 def _block_k(plan: Packed, cores: TensorCores, pin: Pin | None) -> int:
-    """How much of the sum is decoded at a time. A stage always holds a whole K tile."""
+    """How much of K is decoded at a time. A pipeline stage always holds a whole K tile."""
     instruction, name, target = cores.instruction, plan.request.kernel.name, plan.request.target.name
-    step = HALF_K_TILE if cores.transposed else instruction.k
-    possible = [depth for depth in range(step, K_TILE + 1, step) if K_TILE % depth == 0]
-    if pin is None or pin.value in possible:
-        return pin.value if pin else HALF_K_TILE
+    if pin is None:
+        return HALF_K_TILE
+    least = HALF_K_TILE if cores.transposed else instruction.k
+    possible = [block_k for block_k in range(least, K_TILE + 1, least) if K_TILE % block_k == 0]
+    if pin.value in possible:
+        return pin.value
     if pin.value % instruction.k:
         why = f"is not a multiple of {instruction.k}, the K of the {instruction.shape()} instruction that '{name}' uses"
     else:
         why = f"does not divide a K tile of {K_TILE} into parts that '{name}' can decode"
-    below, above = (
-        [depth for depth in possible if depth < pin.value],
-        [depth for depth in possible if depth > pin.value],
-    )
+    below = [block_k for block_k in possible if block_k < pin.value]
+    above = [block_k for block_k in possible if block_k > pin.value]
     nearest = " or ".join(map(str, below[-1:] + above[:1]))
     raise error(f"block_k = {pin.value} {why} on {target}", f"use {nearest}, or remove the pin", pin.span)
 
@@ -183,10 +188,10 @@ def _meet_pins(
         )
     for name, pin in pins.items():
         if name in ("stages", "split_k"):
-            steps = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE))
-            if name == "split_k" and pin.value > steps:
-                message = f"split_k = {pin.value} is more than the {steps} K tiles of {K_TILE} in the sum of {where}"
-                raise error(message, f"use at most {steps}, or remove the pin", pin.span)
+            k_tiles = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE))
+            if name == "split_k" and pin.value > k_tiles:
+                message = f"split_k = {pin.value} is more than the {k_tiles} K tiles of {K_TILE} in the sum of {where}"
+                raise error(message, f"use at most {k_tiles}, or remove the pin", pin.span)
             continue
         possible = sorted({getattr(tiling, name) for tiling in fit})
         dropped = [(tiling, why) for tiling, why in dropped if getattr(tiling, name) == pin.value]

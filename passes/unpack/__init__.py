@@ -52,7 +52,7 @@ def describe(plan: Unpacked) -> list[str]:
 
 
 def describe_recipe(recipe: Recipe) -> str:
-    return f"{recipe.kind}, {recipe.bits} bits to {recipe.carrier}, {recipe.steps:.2f} instructions a register"
+    return f"{recipe.kind}, {recipe.bits} bits to {recipe.carrier}, {recipe.cost:.2f} instructions a register"
 
 
 def describe_precision(precision: Precision) -> str:
@@ -87,7 +87,7 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
         late = product(*map(rename, operand.late))
         scales = [substitute(late, {coordinates.row: coordinates.thread_row(which)}) for which in range(2)]
         registers = tuple(times_in_float32(each, scales[i % 2], carrier) for i, each in enumerate(recipe.registers))
-        recipe = replace(recipe, registers=registers, roundings=recipe.roundings + 1, steps=recipe.steps + 5)
+        recipe = replace(recipe, registers=registers, roundings=recipe.roundings + 1, cost=recipe.cost + 5)
     return recipe
 
 

@@ -204,10 +204,10 @@ def _lowest_bit(value: float) -> int:
 
 
 def _cost(decoder: Decoder) -> int:
-    return count_steps(decoder.registers) + (len(decoder.registers) if decoder.bias else 0)
+    return count_instructions(decoder.registers) + (len(decoder.registers) if decoder.bias else 0)
 
 
-def count_steps(registers: tuple[Expr, ...]) -> int:
+def count_instructions(registers: tuple[Expr, ...]) -> int:
     """The instructions that compute these registers. A splat is free: it folds into the instruction that uses it."""
     return sum(
         bool(each.children) and not (isinstance(each, Call) and each.name == "splat") for each in walk(*registers)

@@ -18,7 +18,7 @@ from garrison_dsl.passes.select.cores import Joined, core_values, finite
 from garrison_dsl.passes.select.folding import PLACES, Fold
 from garrison_dsl.passes.unpack.decoders import (
     Decoder,
-    count_steps,
+    count_instructions,
     find_centred_decoder,
     find_decoder,
     find_narrow_decoder,
@@ -89,7 +89,7 @@ class RecipeBuilder:
         """The centred-integer recipe, if the values have one and it is shorter than `rival`."""
         decoder = find_centred_decoder(values, self.carrier)
         recipe = decoder and replace(self)._short(form, values, decoder)
-        return replace(recipe, folds=True) if recipe and recipe.steps < rival.steps else None
+        return replace(recipe, folds=True) if recipe and recipe.cost < rival.cost else None
 
     def _dense(self) -> Recipe:
         """The codes take 16 bits or more, so `prepare` stores the carrier's own values."""
@@ -246,7 +246,8 @@ class RecipeBuilder:
 
     def _scales(self) -> tuple[tuple[Expr, Expr], ...]:
         """The scales that the registers leave out: block scales for the instruction, or floats to promote by."""
-        scales, block = self.operand.form.scales if self.operand.form else (), self.instruction.scale
+        scales = self.operand.form.scales if self.operand.form else ()
+        block = self.instruction.scale
         run = self.instruction.k_per_scale_word if block else self.promotion
         if run is None or not (block or scales):
             return ()
@@ -297,7 +298,7 @@ class RecipeBuilder:
             multiplier=multiplier,
             faults=faults,
             roundings=roundings,
-            steps=count_steps(registers) / len(registers),
+            cost=count_instructions(registers) / len(registers),
         )
 
 
@@ -324,7 +325,8 @@ def _with_zero_point(form: Form, values: tuple[float, ...], carrier: Carrier) ->
 def _zero_is_exact(form: Form, values: tuple[float, ...], carrier: Carrier) -> bool:
     if form.zero is None or isinstance(carrier, IntType):
         return True
-    (low, high), numbers = interval(form.zero), finite(values)
+    low, high = interval(form.zero)
+    numbers = finite(values)
     return max(-low, high, numbers[-1] - low, high - numbers[0]) <= 2 << carrier.man
 
 
