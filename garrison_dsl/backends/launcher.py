@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from garrison_dsl.plan.launch import DeviceSource, Parameter, Program
+from garrison_dsl.plan.launch import BLOCK, DeviceSource, Parameter, Program
 
 ENTRY = "launch"
 _C_TYPES = {"int32": "int32_t", "int64": "int64_t", "float32": "float"}
@@ -14,8 +14,8 @@ def cpu_launcher(program: Program, source: DeviceSource) -> str:
     arguments = ", ".join(f"GqPointer{{{name}}}" if name in pointers else name for name in source.arguments)
     body = f"""\
   int threads = args[count - 1].v_int64;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (blocks > 1)
-  for (int block = 0; block < blocks; ++block) {source.entry}({arguments});
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (ctas > 1)
+  for (int {BLOCK} = 0; {BLOCK} < ctas; ++{BLOCK}) {source.entry}({arguments});
   return 0;"""
     return source.text + _entry(program, "ii", body)
 
@@ -36,7 +36,7 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
         ]
     lines += [
         f"void* parameters[] = {{{', '.join(f'&{name}' for name in source.arguments)}}};",
-        f"if (!status) status = kernel.launch(device, blocks, {program.threads}, {source.shared_bytes}, parameters);",
+        f"if (!status) status = kernel.launch(device, ctas, {program.threads}, {source.shared_bytes}, parameters);",
         "kernel.leave(switched);",
         "return status;",
     ]
@@ -54,7 +54,7 @@ def _entry(program: Program, trailing: str, body: str) -> str:
 
 extern "C" GQ_LINKAGE int __tvm_ffi_{ENTRY}(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {{
   if (!gq_arguments_match(args, count, "{kinds}")) return gq_fail("{program.name} was given the wrong arguments");
-{unpacked}  int blocks = args[{len(program.parameters)}].v_int64;
+{unpacked}  int ctas = args[{len(program.parameters)}].v_int64;
 {body}
 }}
 """

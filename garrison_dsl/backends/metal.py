@@ -34,7 +34,8 @@ class Metal(Backend):
         text = re.sub(rf"( *)for \(int \w+{UNROLLED}(_\d+)? = ", r"\1#pragma clang loop unroll(full)\n\g<0>", text)
         # Pragmas stand in for compiler flags. Fast math, which a user can turn on in torch, would lose NaNs.
         lines = ["#include <metal_stdlib>", "#pragma METAL fp math_mode(safe)"]
-        lines += [] if program.fuses_multiply_add else ["#pragma METAL fp contract(off)"]
+        if not program.fuses_multiply_add:
+            lines.append("#pragma METAL fp contract(off)")
         means = ['#include "garrison/metal_mean.h"'] if re.search(r"\bgq_(tally|mean)\(", text) else []
         return with_headers_inlined("\n".join([*lines, *prelude, *means, "", text]))
 

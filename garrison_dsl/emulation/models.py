@@ -30,7 +30,7 @@ _NARROW = "(e4m3|e5m2|e2m3|e3m2|e2m1)"
 _NARROW_PAIR = rf"m16n8k32\.row\.col\.f32\.{_NARROW}\.{_NARROW}\.f32"
 _PACKED_PAIR = r"m16n8k64\.row\.col\.f32\.e2m1\.e2m1\.f32"
 _KIND, _SCALES = r"mma\.sync\.aligned\.kind::", r"\.block_scale\.scale_vec::"
-_ONE_BLOCK = r"\.cta_group::1"
+_ONE_CTA = r"\.cta_group::1"
 _WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64"
 _ANY_N = "n(" + "|".join(str(n) for n in range(8, 257, 8)) + ")"
 _INTEGER_N = "n(" + "|".join(str(n) for n in (8, 24, *range(16, 257, 16))) + ")"
@@ -78,7 +78,7 @@ MODELS = (
     ),
     Model(r"elect\.sync", "elect", "", _FROM_900),
     Model(r"bar\.sync", "bar_sync"),
-    # Transaction barriers and asynchronous copies
+    # mbarriers and asynchronous copies
     Model(rf"mbarrier\.init{_SHARED}\.b64", "mbarrier_init"),
     Model(rf"mbarrier\.arrive{_ORDER}{_SHARED}\.b64", "mbarrier_arrive"),
     Model(rf"mbarrier\.expect_tx{_ORDER}{_SHARED}\.b64", "mbarrier_expect_tx", "", _FROM_900),
@@ -114,15 +114,15 @@ MODELS = (
     *(
         Model(rf"tcgen05\.{opcode}", f"tcgen05_{function}", leading, (1000,), operand_count)
         for opcode, function, leading, operand_count in (
-            (rf"alloc{_ONE_BLOCK}\.sync\.aligned\.shared::cta\.b32", "alloc", "", 2),
-            (rf"dealloc{_ONE_BLOCK}\.sync\.aligned\.b32", "dealloc", "", 2),
-            (rf"relinquish_alloc_permit{_ONE_BLOCK}\.sync\.aligned", "relinquish", "", 0),
+            (rf"alloc{_ONE_CTA}\.sync\.aligned\.shared::cta\.b32", "alloc", "", 2),
+            (rf"dealloc{_ONE_CTA}\.sync\.aligned\.b32", "dealloc", "", 2),
+            (rf"relinquish_alloc_permit{_ONE_CTA}\.sync\.aligned", "relinquish", "", 0),
             ("fence::before_thread_sync", "fence_before", "", 0),
             ("fence::after_thread_sync", "fence_after", "", 0),
-            (rf"mma{_ONE_BLOCK}\.kind::(f16|f8f6f4|i8)", "mma", r"Kind::\1", 5),
-            (rf"mma{_ONE_BLOCK}\.kind::mxf8f6f4\.block_scale(?:\.scale_vec::1X)?", "mma", "Kind::mxf8f6f4", 7),
-            (rf"cp{_ONE_BLOCK}\.32x128b\.warpx4", "cp", "", 2),
-            (rf"commit{_ONE_BLOCK}\.mbarrier::arrive::one\.shared::cluster\.b64", "commit", "", 1),
+            (rf"mma{_ONE_CTA}\.kind::(f16|f8f6f4|i8)", "mma", r"Kind::\1", 5),
+            (rf"mma{_ONE_CTA}\.kind::mxf8f6f4\.block_scale(?:\.scale_vec::1X)?", "mma", "Kind::mxf8f6f4", 7),
+            (rf"cp{_ONE_CTA}\.32x128b\.warpx4", "cp", "", 2),
+            (rf"commit{_ONE_CTA}\.mbarrier::arrive::one\.shared::cluster\.b64", "commit", "", 1),
             (r"ld\.sync\.aligned\.16x256b\.x(1|2|4|8|16|32)\.b32", "ld", r"\1", 2),
             (r"wait::ld\.sync\.aligned", "wait_ld", "", 0),
         )

@@ -13,7 +13,7 @@ from garrison_dsl.templates.intrinsics import VALUE, Ref, intrinsic
 from garrison_dsl.templates.scope import Scope
 from garrison_dsl.templates.tiles import Tile, for_each_tile
 
-PANEL_COLUMNS, PANEL_ROWS = 4, 3  # twelve vectors of sums, which leaves AVX2 four registers for operands
+PANEL_COLUMNS, PANEL_ROWS = 4, 3  # twelve vectors of accumulators leave AVX2 four registers for operands
 _FLOATS = Ref("local", "float32")
 _DOTS = {rows: intrinsic(f"dot_{rows}x4", _FLOATS, VALUE, _FLOATS, _FLOATS, VALUE, VALUE) for rows in (1, PANEL_ROWS)}
 
@@ -60,13 +60,13 @@ class CpuGemm:
             for j in T.serial(PANEL_COLUMNS):
                 value = partial(tile.b, product, tile.column(group * PANEL_COLUMNS + j))
                 Line(scope, product.k, product.b, value, first, length).decode(self.b_panel, j)
-            bands = divide(tile.rows, PANEL_ROWS)
-            for band in T.serial(bands):
-                top = band * PANEL_ROWS
+            row_blocks = divide(tile.rows, PANEL_ROWS)
+            for row_block in T.serial(row_blocks):
+                top = row_block * PANEL_ROWS
                 _DOTS[PANEL_ROWS](
                     acc[top, group * PANEL_COLUMNS], block_n, self.a_panel[top, 0], self.b_panel[0, 0], block_k, length
                 )
-            for row in T.serial(bands * PANEL_ROWS, tile.rows):
+            for row in T.serial(row_blocks * PANEL_ROWS, tile.rows):
                 _DOTS[1](
                     acc[row, group * PANEL_COLUMNS], block_n, self.a_panel[row, 0], self.b_panel[0, 0], block_k, length
                 )

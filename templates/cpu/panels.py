@@ -46,34 +46,35 @@ class Line:
 
     @T.inline
     def decode(self, panel: Buffer, line: Index) -> None:
-        """Scales are computed once for a run, and a step of the inner loop takes whole bytes of codes."""
+        """Scales are computed once for a run, and a trip of the inner loop takes whole bytes of codes."""
         if self.whole > 0:
             anywhere = Axis("$k", Int(self.whole))
-            general = self.value(anywhere)
-            narrow = [each for each in walk(general) if isinstance(each, Slot) and each.type.bits < 8]
+            value = self.value(anywhere)
+            narrow = [each for each in walk(value) if isinstance(each, Slot) and each.type.bits < 8]
             codes = [slot for slot in narrow if group_size(slot, anywhere) % LANES != 0]
             shuffles = [each for each in [self._shuffle(slot, anywhere) for slot in codes] if each is not None]
             arrays = {each.slot: self._look_up(each) for each in shuffles}
             together = max([8 // math.gcd(8, slot.type.bits) for slot in codes if slot not in arrays], default=1)
             for run in T.serial(self.whole // self.run):
-                for step in T.serial(self.run // together):
-                    positions = self._positions(run, step, together)
+                for trip in T.serial(self.run // together):
+                    positions = self._positions(run, trip, together)
                     values = self.scope.evaluate_all(
-                        [self._at(general, anywhere, k, arrays) for k in positions], "float32"
+                        [self._at(value, anywhere, k, arrays) for k in positions], "float32"
                     )
                     for i in tuple(range(together)):
-                        panel[line, run * self.run + step * together + i] = values[i]
+                        panel[line, run * self.run + trip * together + i] = values[i]
         # The dot products read whole vectors, so the line is padded with zeros.
         tail = -(-self.length // LANES) * LANES - self.whole
         if tail > 0:
-            for step in T.serial(tail):
-                last = self.value(self.scope.below(step, tail) + self.whole)
-                panel[line, self.whole + step] = self.scope.evaluate(last, "float32")
+            for trip in T.serial(tail):
+                last = self.value(self.scope.below(trip, tail) + self.whole)
+                panel[line, self.whole + trip] = self.scope.evaluate(last, "float32")
 
     @T.inline
     def _look_up(self, shuffle: _Shuffle) -> Buffer:
         """The slot's value at every position."""
-        element, dtype = shuffle.slot.type, "int32" if shuffle.slot.integer else "float32"
+        element = shuffle.slot.type
+        dtype = "int32" if shuffle.slot.integer else "float32"
         table, looked_up = local("table", (16,), dtype), local("looked_up", (self.whole,), dtype)
         for code in tuple(range(16)):
             entry = element.value(code % (1 << element.bits))
@@ -87,17 +88,17 @@ class Line:
                 _look_up_lanes(looked_up[group * LANES], table[0], *source, *shuffle.shifts)
         return looked_up
 
-    def _positions(self, run: Index, step: Index, together: int) -> list[Expr]:
+    def _positions(self, run: Index, trip: Index, together: int) -> list[Expr]:
         start = self.scope.below(run, self.whole // self.run) * self.run
-        start += self.scope.below(step, self.run // together) * together
+        start += self.scope.below(trip, self.run // together) * together
         return [start + i for i in range(together)]
 
-    def _at(self, general: Expr, anywhere: Axis, k: Expr, arrays: dict[Slot, Buffer]) -> Expr:
+    def _at(self, value: Expr, anywhere: Axis, k: Expr, arrays: dict[Slot, Buffer]) -> Expr:
         known: dict[Expr, Expr] = {anywhere: k}
         for slot, array in arrays.items():
             ends = (int(slot.type.largest), int(slot.type.lowest)) if slot.integer else ()
             known[slot] = self.scope.symbol(array[self.scope.count(k)], *ends)
-        return substitute(general, known)
+        return substitute(value, known)
 
     def _shuffle(self, slot: Slot, anywhere: Axis) -> _Shuffle | None:
         bits, group = slot.type.bits, Var(_GROUP, constant(anywhere.extent) // LANES - 1)

@@ -29,7 +29,8 @@ class SimdgroupGemm:
     def __init__(self, scope: Scope, stage: GemmStage, tid: Index) -> None:
         tiling, share = stage.tiling, simdgroup_share(stage.tiling)
         assert share
-        self.stage, self.tiling, self.tid, (self.down, self.across) = stage, tiling, tid, share
+        self.stage, self.tiling, self.tid = stage, tiling, tid
+        self.down, self.across = share
         self.pitch, self.outputs = simdgroup_pitch(tiling), tiling.block_m * tiling.block_n // tiling.threads
         simdgroup, groups_across = tid // WARP, tiling.block_n // SIDE // self.across
         self.first_row = let("first_row", simdgroup // groups_across * self.down * SIDE)

@@ -93,7 +93,7 @@ void ldmatrix_b4x16_p64(int count, Vector d, b32 address);
 void bar_sync(b32 barrier);
 void bar_sync(b32 barrier, b32 threads);
 
-// Transaction barriers and asynchronous copies
+// mbarriers and asynchronous copies
 void mbarrier_init(b32 address, b32 count);
 void mbarrier_arrive(b64& state, b32 address);
 void mbarrier_expect_tx(b32 address, b32 bytes);

@@ -1,5 +1,5 @@
-// Transaction barriers and asynchronous copies. A copy poisons its destination when it is issued, and lands only
-// when its thread waits for it, or when no thread can run and one waits at its barrier.
+// mbarriers and asynchronous copies. A copy poisons its destination when it is issued, and lands only
+// when its thread waits for it, or when no thread can run and one waits at its mbarrier.
 #pragma once
 #include <map>
 
@@ -7,7 +7,7 @@
 
 namespace ptx {
 
-// Kept in a barrier's own eight bytes, to notice one that was never initialized or has been overwritten.
+// Kept in an mbarrier's own eight bytes, to notice one that was never initialized or has been overwritten.
 constexpr b64 barrier_mark = 0x7fc1ba227fc1ba22;
 constexpr int barrier_limit = (1 << 20) - 1;
 
@@ -22,7 +22,7 @@ struct Copy {
   }
 };
 
-// What will one day signal a barrier: a bulk copy of `bytes`, or else the end of a thread's first `count`
+// What will one day signal an mbarrier: a bulk copy of `bytes`, or else the end of a thread's first `count`
 // asynchronous operations, which `finish` carries out.
 struct Signal {
   b32 bytes;
@@ -43,7 +43,7 @@ struct ThreadCopies {
   std::vector<Copy> copies;
   std::vector<size_t> group_ends;
   size_t landed;
-  bool was_refused;  // by its latest test of a barrier
+  bool was_refused;  // by its latest test of an mbarrier
 
   void land_first(size_t count) {
     while (landed < count) copies[landed++].land();
@@ -51,12 +51,12 @@ struct ThreadCopies {
 };
 
 static std::map<b32, Mbarrier> mbarriers;
-static std::vector<Copy> bulk_pieces;
+static std::vector<Copy> bulk_chunks;
 static ThreadCopies thread_copies[fibers::most];
 
 static void reset_copies() {
   mbarriers.clear();
-  bulk_pieces.clear();
+  bulk_chunks.clear();
   for (int i = 0; i < launch.threads; ++i) {
     ThreadCopies& thread = thread_copies[i];
     thread.copies.clear();
@@ -166,8 +166,8 @@ void cp_async_wait_all() {
 void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier, b64) {
   if (bytes % 16) fail("misaligned access: a bulk copy of %u bytes is no multiple of 16", bytes);
   if (!bytes) return;
-  bulk_pieces.push_back(issue(to, from, bytes, bytes, 16));
-  mbarrier_at(barrier).signals.push_back({bytes, fibers::current, bulk_pieces.size() - 1, 1});
+  bulk_chunks.push_back(issue(to, from, bytes, bytes, 16));
+  mbarrier_at(barrier).signals.push_back({bytes, fibers::current, bulk_chunks.size() - 1, 1});
 }
 
 void cp_async_bulk_tensor(b32 to, b64 map_address, Vector coordinates, b32 barrier) {
@@ -177,14 +177,14 @@ void cp_async_bulk_tensor(b32 to, b64 map_address, Vector coordinates, b32 barri
   if (first_byte % 16) fail("misaligned access: a TMA box starts at byte %lld of its rows", (long long)first_byte);
   b32 bytes = 128 * map.box_rows;
   shared(to, bytes, 128);
-  size_t first = bulk_pieces.size();
+  size_t first = bulk_chunks.size();
   for (b32 offset = 0; offset < bytes; offset += 16) {
     int64_t row = first_row + offset / 128, byte = first_byte + offset % 128;
     bool starts_inside = row >= 0 && row < map.rows && byte >= 0;
     b32 present = starts_inside ? std::clamp<int64_t>(map.columns * map.element_bytes - byte, 0, 16) : 0;
-    bulk_pieces.push_back(issue(swizzled(to + offset), map.start + row * map.row_bytes + byte, 16, present, 16));
+    bulk_chunks.push_back(issue(swizzled(to + offset), map.start + row * map.row_bytes + byte, 16, present, 16));
   }
-  mbarrier_at(barrier).signals.push_back({bytes, fibers::current, first, bulk_pieces.size() - first});
+  mbarrier_at(barrier).signals.push_back({bytes, fibers::current, first, bulk_chunks.size() - first});
 }
 
 static void deliver(b32 address, Signal signal) {
@@ -192,7 +192,7 @@ static void deliver(b32 address, Signal signal) {
     signal.finish(signal.thread, signal.count);
     return arrive(address);
   }
-  for (size_t i = 0; i < signal.count; ++i) bulk_pieces[signal.first + i].land();
+  for (size_t i = 0; i < signal.count; ++i) bulk_chunks[signal.first + i].land();
   Mbarrier& barrier = mbarrier_at(address);
   barrier.bytes_due -= signal.bytes;
   try_next_phase(barrier);
@@ -208,7 +208,7 @@ static bool land_awaited_copies() {
   return false;
 }
 
-// Such a copy could land in the shared memory of the next block.
+// Such a copy could land in the shared memory of the next CTA.
 static void check_no_bulk_copy_is_left() {
   for (auto& [address, barrier] : mbarriers)
     for (size_t i = barrier.signalled; i < barrier.signals.size(); ++i)

@@ -1,4 +1,4 @@
-// The part of the CUDA emulator that all kernels share. Blocks run one after another.
+// The part of the CUDA emulator that all kernels share. CTAs run one after another.
 #include "copies.h"
 #include "tensor_cores.h"
 #include "tensor_memory.h"

@@ -21,12 +21,12 @@ struct SharedMatrix {
     return {start, field(descriptor, 16, 14) << 4, field(descriptor, 32, 14) << 4, layout == 2};
   }
 
-  // Appends the first `pieces` times 16 bytes of each row.
-  void read(int rows, int pieces, std::vector<b32>& words) const {
+  // Appends the first `chunks` times 16 bytes of each row.
+  void read(int rows, int chunks, std::vector<b32>& words) const {
     for (int row = 0; row < rows; ++row)
-      for (int piece = 0; piece < pieces; ++piece) {
+      for (int chunk = 0; chunk < chunks; ++chunk) {
         b32 core = start + row / 8 * stride;
-        b32 address = is_swizzled ? swizzled(core + row % 8 * 128 + piece * 16) : core + row % 8 * 16 + piece * leading;
+        b32 address = is_swizzled ? swizzled(core + row % 8 * 128 + chunk * 16) : core + row % 8 * 16 + chunk * leading;
         const b32* from = reinterpret_cast<const b32*>(shared(address, 16, 16));
         words.insert(words.end(), from, from + 4);
       }

@@ -1,4 +1,4 @@
-// Runs one GPU thread block on one CPU thread, a fiber per GPU thread. Each group of 32 fibers runs as far ahead
+// Runs one CTA on one CPU thread, a fiber per GPU thread. Each group of 32 fibers runs as far ahead
 // as it can before the next gets a turn, so that a missing barrier changes the result.
 // Build without _FORTIFY_SOURCE, whose longjmp refuses to change stacks.
 #pragma once
@@ -39,7 +39,7 @@ inline bool turn_is_over;
 inline void (*body)();
 inline char failure[2048];
 
-// Abandons the block. Fibers are not unwound, so they must own nothing that needs a destructor.
+// Abandons the CTA. Fibers are not unwound, so they must own nothing that needs a destructor.
 [[noreturn]] inline void abandon(const char* message) {
   if (current < 0) std::snprintf(failure, sizeof failure, "%s", message);
   else std::snprintf(failure, sizeof failure, "thread %d: %s", current, message);
@@ -93,7 +93,7 @@ class Queue {
   std::vector<int> sleepers_;
 };
 
-// Never returns, so `start` stays valid and every later block reuses the stack.
+// Never returns, so `start` stays valid and every later CTA reuses the stack.
 inline void base_frame() {
   if (!_setjmp(all[prepared].start)) _longjmp(scheduler, 1);
   body();

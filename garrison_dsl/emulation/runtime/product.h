@@ -35,8 +35,8 @@ struct Product {
   int packed, k, n, scale_count;
   bool of_integers;
 
-  void start(Type a_type, Type b_type, int columns, int depth) {
-    k = depth, n = columns, packed = k / 8, scale_count = 0;
+  void start(Type a_type, Type b_type, int columns, int products) {
+    k = products, n = columns, packed = k / 8, scale_count = 0;
     a_elements = Elements::of(a_type, 256 / k), b_elements = Elements::of(b_type, 256 / k);
     of_integers = a_type == Type::s8;
   }
@@ -58,19 +58,20 @@ struct Product {
   }
 
   void multiply() {
-    int runs = std::max(scale_count, 1), depth = k / runs;
+    int groups = std::max(scale_count, 1), group_size = k / groups;
     for (int row = 0; row < 16; row += 4)
       for (int first = 0; first < n; first += 8)
-        for (int run = 0; run < runs; ++run) {
+        for (int group = 0; group < groups; ++group) {
           float tile[4][8] = {};
-          for (int i = run * depth; i < (run + 1) * depth; ++i)
+          for (int i = group * group_size; i < (group + 1) * group_size; ++i)
             for (int r = 0; r < 4; ++r)
               for (int c = 0; c < 8; ++c) tile[r][c] += a[row + r][i] * b[i][first + c];
           for (int r = 0; r < 4; ++r) {
             float* to = &sums[row + r][first];
             // In double, since one scale may undo what the other would overflow.
             for (int c = 0; scale_count && c < 8; ++c)
-              tile[r][c] = double(tile[r][c]) * a_scales[row + r][run] * b_scales[first + c][run] + (run ? to[c] : 0);
+              tile[r][c] =
+                  double(tile[r][c]) * a_scales[row + r][group] * b_scales[first + c][group] + (group ? to[c] : 0);
             std::memcpy(to, tile[r], sizeof tile[r]);
           }
         }
@@ -80,7 +81,7 @@ struct Product {
     return of_integers ? earlier + int(sum) : bit_cast<b32>(bit_cast<float>(earlier) + sum);
   }
 
-  // The `index`th of a lane's sums.
+  // The `index`th of a lane's accumulators.
   b32 added_to(b32 earlier, int lane, int index, int sign = 1) const {
     return plus(earlier, sign * sums[lane / 4 + index / 2 % 2 * 8][index / 4 * 8 + lane % 4 * 2 + index % 2]);
   }

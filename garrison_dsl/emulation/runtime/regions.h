@@ -7,7 +7,7 @@
 
 namespace GQ_EMULATOR {
 
-// A tensor, or an array that a block shares. accesses.py holds the same structure.
+// A tensor, or an array that a CTA shares. accesses.py holds the same structure.
 struct Region {
   const char* name;
   uint64_t start, bytes;

@@ -1,5 +1,6 @@
-// tcgen05. An mma or a cp is carried out only when no thread can run and one waits at a barrier that it was committed
-// to; a load, only at its wait. Until then, touching what they use is an error, as is a missing tcgen05.fence.
+// tcgen05. An mma or a cp is carried out only when no thread can run and one waits at an mbarrier that it was
+// committed to. A load is carried out only at its wait. Until then, touching what they use is an error, and so is a
+// missing tcgen05.fence.
 #pragma once
 #include <deque>
 
@@ -149,7 +150,7 @@ void tcgen05_fence_after() { tensor_threads[fibers::current].fenced_waits = barr
 static void start(Operation operation, const char* instruction) {
   expect_fence_after_sync(instruction);
   expect_loads_released(operation.written, instruction);
-  // Only a cp and a later mma keep their order, and two mma on the same sums.
+  // Only a cp and a later mma keep their order, and two mma on the same accumulators.
   if (any_in_flight([&](const Operation& earlier) {
         Columns own = operation.written, other = earlier.written;
         bool same_sums = !operation.is_copy && !earlier.is_copy && own.first == other.first && own.count == other.count;

@@ -70,7 +70,7 @@ GQ_FN void gq_look_up_lanes(void* values, const void* table, const void* tensor,
 #endif
 }
 
-// Left to itself, g++ on x86 loads an operand again for each product, and spills sums to make room.
+// Left to itself, g++ on x86 loads an operand again for each product, and spills accumulators to make room.
 GQ_FN void gq_load_once(Lanes& lanes, const float* from) {
   lanes = *reinterpret_cast<const Lanes*>(from);
 #ifdef __AVX__
@@ -78,13 +78,13 @@ GQ_FN void gq_load_once(Lanes& lanes, const float* from) {
 #endif
 }
 
-// Adds the dot products of `Height` rows with four columns to `totals`. Rows and columns lie `pitch` apart.
+// Adds the dot products of `Height` rows with four columns to `acc`. Rows and columns lie `pitch` apart.
 // It needs every vector register, so it is kept out of its caller.
 template <int Height>
-static __attribute__((noinline)) void gq_multiply_band(float* totals, int width, const float* rows,
-                                                       const float* columns, int pitch, int depth) {
+static __attribute__((noinline)) void gq_multiply_rows(float* acc, int width, const float* rows,
+                                                       const float* columns, int pitch, int length) {
   Lanes sums[Height][4] = {};
-  for (int k = 0; k < depth; k += 8) {
+  for (int k = 0; k < length; k += 8) {
     Lanes row[Height], column;
 #pragma GCC unroll 4
     for (int i = 0; i < Height; ++i) gq_load_once(row[i], rows + i * pitch + k);
@@ -106,9 +106,9 @@ static __attribute__((noinline)) void gq_multiply_band(float* totals, int width,
     Quad left = Quad{q[0][0], q[0][1], q[1][0], q[1][1]} + Quad{q[0][2], q[0][3], q[1][2], q[1][3]};
     Quad right = Quad{q[2][0], q[2][1], q[3][0], q[3][1]} + Quad{q[2][2], q[2][3], q[3][2], q[3][3]};
     Quad dots = Quad{left[0], left[2], right[0], right[2]} + Quad{left[1], left[3], right[1], right[3]};
-    *reinterpret_cast<Quad*>(totals + i * width) += dots;
+    *reinterpret_cast<Quad*>(acc + i * width) += dots;
   }
 }
 
-template <class... Args> GQ_FN void gq_dot_1x4(Args... args) { gq_multiply_band<1>(args...); }
-template <class... Args> GQ_FN void gq_dot_3x4(Args... args) { gq_multiply_band<3>(args...); }
+template <class... Args> GQ_FN void gq_dot_1x4(Args... args) { gq_multiply_rows<1>(args...); }
+template <class... Args> GQ_FN void gq_dot_3x4(Args... args) { gq_multiply_rows<3>(args...); }

@@ -91,7 +91,7 @@ class GqCall {
     return drive<void*, char*, size_t>("cuMemcpyDtoHAsync_v2", to, from, bytes) || drive<>("cuStreamSynchronize");
   }
 
-  // Replaces each step's group by the order that sorts the steps by their groups.
+  // For act-order: takes the group of each position along K, and leaves the order that sorts the positions by group.
   int sort_groups(char* groups, int count) {
     std::vector<int> keys(count), order(count);
     if (read(keys.data(), groups, 4 * count)) return 1;

@@ -23,9 +23,9 @@ GQ_FN void gq_ld_global_cg_v4(float* to, const void* partials, int start, int of
 // In floats of 16, 32 or 64 bits, every part of the tag is a NaN, so no finite data left in the memory matches it.
 constexpr uint64_t gq_tag = 0x7ffd7fb5fff9ffa7;
 
-GQ_FN void gq_write_packet(void* partials, int start, int offset, uint64_t sums, uint64_t tag) {
+GQ_FN void gq_write_packet(void* partials, int start, int offset, uint64_t values, uint64_t tag) {
   asm volatile("{.reg .b128 p; mov.b128 p, {%1, %2}; st.relaxed.gpu.global.b128 [%0], p;}"
-               :: "l"(gq_packet(partials, start, offset)), "l"(sums), "l"(tag) : "memory");
+               :: "l"(gq_packet(partials, start, offset)), "l"(values), "l"(tag) : "memory");
 }
 
 GQ_FN void gq_st_relaxed_tagged(void* partials, int start, int offset, const float* from) {
@@ -34,12 +34,12 @@ GQ_FN void gq_st_relaxed_tagged(void* partials, int start, int offset, const flo
 
 GQ_FN void gq_st_relaxed_no_tag(void* partials, int start, int offset) { gq_write_packet(partials, start, offset, 0, 0); }
 
-// The packet is read as one value, so its sums are those that were sent with its tag.
+// The packet is read as one value, so its values are those that were sent with its tag.
 GQ_FN int gq_ld_relaxed_untagged(float* to, const void* partials, int start, int offset) {
-  uint64_t sums, tag;
+  uint64_t values, tag;
   asm volatile("{.reg .b128 p; ld.relaxed.gpu.global.b128 p, [%2]; mov.b128 {%0, %1}, p;}"
-               : "=l"(sums), "=l"(tag) : "l"(gq_packet(partials, start, offset)) : "memory");
-  to[0] = gq_as_float(uint(sums)), to[1] = gq_as_float(uint(sums >> 32));
+               : "=l"(values), "=l"(tag) : "l"(gq_packet(partials, start, offset)) : "memory");
+  to[0] = gq_as_float(uint(values)), to[1] = gq_as_float(uint(values >> 32));
   return tag != gq_tag;
 }
 
@@ -55,13 +55,13 @@ GQ_FN void gq_release_warp_tag(void* partials, int index) {
 GQ_FN void gq_acquire_warp_tags(void* partials, int first, int stride, int count) {
 #pragma unroll 1
   for (int seen = 0; seen < count; seen += 32) {
-    int sender = seen + threadIdx.x % 32, index = first + (sender < count ? sender : count - 1) * stride;
+    int peer = seen + threadIdx.x % 32, index = first + (peer < count ? peer : count - 1) * stride;
     uint64_t tag;
     do {
       asm volatile("{.reg .b128 p; .reg .b64 unused; ld.acquire.gpu.global.b128 p, [%1]; mov.b128 {unused, %0}, p;}"
                    : "=l"(tag) : "l"(gq_packet(partials, index, 0)) : "memory");
     } while (gq_vote_popc(tag != gq_tag));
-    if (sender < count) gq_st_relaxed_no_tag(partials, index, 0);
+    if (peer < count) gq_st_relaxed_no_tag(partials, index, 0);
   }
   gq_bar_warp_sync();
 }

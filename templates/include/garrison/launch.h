@@ -104,7 +104,7 @@ class GqKernel {
     if (!status_) status_ = gq_find<int (*)(void**, void*, const char*)>("cuLibraryGetKernel")(&kernel_, library, entry);
   }
 
-  // A matrix that is read in boxes of 128 bytes by `box_rows`, swizzled, with zeros outside it.
+  // Encodes a tensor map: TMA reads the matrix in boxes of 128 bytes by `box_rows`, swizzled, with zeros outside it.
   int describe(GqTensorMap* map, void* data, uint64_t rows, uint64_t columns, unsigned element_bytes, uint64_t row_bytes,
                unsigned box_rows) {
     const uint64_t shape[] = {columns, rows};
@@ -128,9 +128,9 @@ class GqKernel {
 
   void leave(bool switched) { gq_leave_device(switched); }
 
-  int launch(int device, unsigned blocks, unsigned threads, unsigned shared_bytes, void** parameters) {
+  int launch(int device, unsigned ctas, unsigned threads, unsigned shared_bytes, void** parameters) {
     void* stream = TVMFFIEnvGetStream(kDLCUDA, device);
-    return gq_check(launch_(kernel_, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr));
+    return gq_check(launch_(kernel_, ctas, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr));
   }
 
  private:

@@ -98,29 +98,29 @@ GQ_FN void gq_ldmatrix_x4_b4x16_p64(uint* to, int address) {
   for (int i = 0; i < 4; ++i) to[i] <<= 2;
 }
 
-GQ_FN void gq_mbarrier_init(int barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+GQ_FN void gq_mbarrier_init(int mbarrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(mbarrier), "r"(arrivals) : "memory");
 }
 
-GQ_FN void gq_mbarrier_arrive(int barrier) {
+GQ_FN void gq_mbarrier_arrive(int mbarrier) {
   [[maybe_unused]] uint64_t state;
-  asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(barrier) : "memory");
+  asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(mbarrier) : "memory");
 }
 
-GQ_FN void gq_mbarrier_wait(int barrier, int parity) {
+GQ_FN void gq_mbarrier_wait(int mbarrier, int parity) {
   uint done;
   do {
 #if __CUDA_ARCH__ >= 900
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+                 : "=r"(done) : "r"(mbarrier), "r"(parity) : "memory");
 #else
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+                 : "=r"(done) : "r"(mbarrier), "r"(parity) : "memory");
 #endif
   } while (!done);
 }
 
-// Sixteen bytes, or as many zeros if `present` is 0.
+// Copies sixteen bytes, or writes as many zeros if `present` is 0.
 GQ_FN void gq_cp_async_16(int to, const void* tensor, int64_t byte, int present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(present ? 16 : 0) : "memory");
@@ -132,8 +132,8 @@ GQ_FN void gq_cp_async_8(int to, const void* tensor, int64_t byte, int present) 
 }
 
 // Arrives once this thread's earlier cp.async copies have landed.
-GQ_FN void gq_cp_async_mbarrier_arrive(int barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory");
+GQ_FN void gq_cp_async_mbarrier_arrive(int mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(mbarrier) : "memory");
 }
 
 GQ_FN void gq_cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -162,7 +162,7 @@ template <class Value> GQ_FN void gq_fence_operands(Value* values, int count) {
   for (int i = 0; i < count; ++i) gq_fence_operand(values[i]);
 }
 
-// The same value, but the compiler computes nothing from it any earlier than this.
+// Returns its argument, but the compiler computes nothing from it any earlier than this.
 GQ_FN int gq_fence_value(int value) { return gq_fence_operand(value), value; }
 
 #if __CUDA_ARCH__ >= 900
@@ -184,24 +184,25 @@ GQ_FN void prefetch_tma_descriptor(const CUtensorMap& map) { asm volatile("prefe
 // Orders ordinary accesses to shared memory before those of TMA and of wgmma.
 GQ_FN void gq_fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-GQ_FN void gq_mbarrier_arrive_expect_tx(int barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+GQ_FN void gq_mbarrier_arrive_expect_tx(int mbarrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(mbarrier), "r"(bytes) : "memory");
 }
 
-// For weights. They leave L2 first, so that they do not push out the rows, which are read again and again.
-GQ_FN void gq_cp_async_bulk(int to, const void* tensor, int64_t byte, int bytes, int barrier) {
+// A bulk copy of weights. They are evicted from L2 first, so that they do not push out A, which is read many times.
+GQ_FN void gq_cp_async_bulk(int to, const void* tensor, int64_t byte, int bytes, int mbarrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+               :: "r"(to), "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "r"(mbarrier), "l"(policy)
+               : "memory");
 }
 
-GQ_FN void gq_cp_async_bulk_tensor(int to, const CUtensorMap& map, int column, int row, int barrier) {
+GQ_FN void gq_cp_async_bulk_tensor(int to, const CUtensorMap& map, int column, int row, int mbarrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(mbarrier) : "memory");
 }
 
-// Rows of 128 swizzled bytes, in groups of eight that lie 1024 bytes apart.
+// The descriptor of a tile whose rows are 128 swizzled bytes, in groups of eight that lie 1024 bytes apart.
 GQ_FN uint64_t gq_wgmma_descriptor(int address_in_16_bytes) {
   return 0x4000004000000000ull | uint(address_in_16_bytes + 0x10000);
 }

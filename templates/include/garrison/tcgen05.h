@@ -2,12 +2,13 @@
 #pragma once
 #include "pipeline.h"
 
-// Rows of 128 swizzled bytes, in groups of eight that lie 1024 bytes apart. Bit 46 is the descriptor's version.
+// The descriptor of a tile whose rows are 128 swizzled bytes, in groups of eight that lie 1024 bytes apart.
+// Bit 46 is the descriptor's version.
 GQ_FN uint64_t gq_tcgen05_descriptor(int address_in_16_bytes) {
   return 0x4000404000000000ull | uint(address_in_16_bytes + 0x10000);
 }
 
-// By one whole warp. The address of the columns is written to shared memory.
+// One whole warp must call it. The address of the columns is written to shared memory.
 GQ_FN void gq_tcgen05_alloc(int to, int count) {
   asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" :: "r"(to), "r"(count) : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
@@ -21,8 +22,9 @@ GQ_FN void gq_tcgen05_fence_before_thread_sync() { asm volatile("tcgen05.fence::
 GQ_FN void gq_tcgen05_fence_after_thread_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
 // Arrives once all that this thread has issued is done.
-GQ_FN void gq_tcgen05_commit(int barrier) {
-  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" :: "r"(barrier) : "memory");
+GQ_FN void gq_tcgen05_commit(int mbarrier) {
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
+               :: "r"(mbarrier) : "memory");
 }
 
 // 32 rows of 16 bytes, in unswizzled groups of eight, go to four columns of each warp's lanes.
@@ -31,7 +33,7 @@ GQ_FN void gq_tcgen05_cp(int column, int address) {
                :: "r"(column), "l"(0x0000400800000000ull | uint(address >> 4)) : "memory");
 }
 
-// 16 lanes by 8 columns, dealt to the warp's threads as mma.sync deals its sums.
+// 16 lanes by 8 columns, dealt to the warp's threads as mma.sync deals its accumulators.
 template <class Value> GQ_FN void gq_tcgen05_ld(Value* to, int address) {
   uint* words = reinterpret_cast<uint*>(to);
   asm volatile("tcgen05.ld.sync.aligned.16x256b.x1.b32 {%0, %1, %2, %3}, [%4];"
