@@ -14,12 +14,12 @@ import tvm_ffi
 library = tvm_ffi.load_module(sys.argv[1])
 manifest = json.loads(Path(sys.argv[1]).with_suffix(".json").read_text())
 torch.set_default_device("cpu" if manifest["target"] == "cpu" else "cuda")
-rows, columns, depth = 16, manifest["static_sizes"]["N"], manifest["static_sizes"]["K"]
+m, n, k = 16, manifest["static_sizes"]["N"], manifest["static_sizes"]["K"]
 
-codes = torch.full((columns, depth // 2), 0x22, dtype=torch.uint8)  # every weight is 1
-scales = torch.full((columns, depth // 32), 128, dtype=torch.uint8)  # times 2
-x, y = torch.ones(rows, depth, dtype=torch.bfloat16), torch.empty(rows, columns, dtype=torch.bfloat16)
-workspace = torch.empty(library["workspace_bytes"](rows), dtype=torch.uint8)
+codes = torch.full((n, k // 2), 0x22, dtype=torch.uint8)  # every weight is 1
+scales = torch.full((n, k // 32), 128, dtype=torch.uint8)  # times 2
+x, y = torch.ones(m, k, dtype=torch.bfloat16), torch.empty(m, n, dtype=torch.bfloat16)
+workspace = torch.empty(library["workspace_bytes"](m), dtype=torch.uint8)
 
 if library["packed_bytes"]():
     packed = torch.empty(library["packed_bytes"](), dtype=torch.uint8)

@@ -30,10 +30,10 @@ _ACTIVATIONS: dict[str, dict[str, object]] = {
 
 
 def humming_layer(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Callable[..., Callable[[], Tensor]]:
-    *experts, columns, depth = w.shape
+    *experts, n, k = w.shape
     layer = _module("layer").HummingLayer(
-        columns,
-        depth,
+        n,
+        k,
         weight_config=dict(_WEIGHTS[workload.weights]),
         input_config=dict(_ACTIVATIONS[workload.activations]),
         num_experts=experts[0] if experts else None,
@@ -41,7 +41,7 @@ def humming_layer(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Call
     )
     layer.to(w.device).load_from_unquantized(dense)
     layer.transform()
-    return partial(_routed if experts else _dense, workload, layer)
+    return partial(_grouped if experts else _dense, workload, layer)
 
 
 def _dense(workload: Workload, layer: Any, x: Tensor | QuantizedTensor) -> Callable[[], Tensor]:
@@ -55,7 +55,7 @@ def _dense(workload: Workload, layer: Any, x: Tensor | QuantizedTensor) -> Calla
     return lambda: gate(product())[0]
 
 
-def _routed(workload: Workload, layer: Any, x: Tensor, ids: Tensor) -> Callable[[], Tensor]:
+def _grouped(workload: Workload, layer: Any, x: Tensor, ids: Tensor) -> Callable[[], Tensor]:
     """Humming is handed the tokens already sorted by expert, so the sort is not in its time."""
     tilings = _tilings(workload, layer, "indexed", ids.numel())
     block_m = next(tiling["block_shape"][0] for low, high, tiling in tilings if low < ids.numel() <= high)
@@ -73,7 +73,7 @@ def _routed(workload: Workload, layer: Any, x: Tensor, ids: Tensor) -> Callable[
 
 
 def _tilings(workload: Workload, layer: Any, kind: str, rows: int) -> list[Any]:
-    """Its defaults for the ranges of rows that are timed. Left to itself, it would compile those for every range."""
+    """Humming's defaults for the ranges of rows that are timed. Left to itself, it would compile every range."""
     timed = {rows, *(cell["M"] * cell.get("J", 1) for cell in workload.cells)}
     defaults = _module("tune").get_heuristics_config(layer.humming_config, gemm_type=kind)
     return [entry for entry in defaults if any(entry[0] < each <= entry[1] for each in timed)]

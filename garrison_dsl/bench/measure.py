@@ -72,20 +72,23 @@ def measure(jobs: Sequence[Job], device: torch.device) -> list[Result]:
 
 
 def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator[Result]:
-    """These cells have the same weights."""
+    """Check and time some cells that have the same weights."""
     ir, names = cells[0].kernel, cells[0].prepared
     weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names)
     stored = sum(getattr(value, "nbytes", 0) for value in weights.values())
-    kernel, copies = Kernel(ir, cells[0].target), range(copies_needed(stored, device))
+    kernel = Kernel(ir, cells[0].target)
+    copies = range(copies_needed(stored, device))
     layers = [kernel.prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies]
     held = sum(tensor.nbytes for tensor in layers[0].tensors.values())
     exact_weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names, exact=True)
-    exact_layer, rivals = kernel.prepare(**exact_weights), _Rivals()
+    exact_layer = kernel.prepare(**exact_weights)
+    rivals = _Rivals()
     if job.workload and isinstance(w := weights["w"], QuantizedTensor):
         rivals.build(job.workload, w)
     for sizes in map(_sizes, cells):
         draws = _draws(job, cells[0], sizes, device)
-        output, plan = layers[0](**draws[0]), layers[0]._plan(layers[0]._bind((), draws[0]))
+        output = layers[0](**draws[0])
+        plan = layers[0]._plan(layers[0]._bind((), draws[0]))
         comparison = _compared(layers[0], weights, draws[0], output)
         exact = random_inputs(ir, sizes, 1, device, only=draws[0], exact=True)
         verdict = comparison.joined(_compared(exact_layer, exact_weights, exact, exact_layer(**exact)))
@@ -131,7 +134,7 @@ def _copy(value: Any) -> Any:
 
 @dataclass
 class _Rivals:
-    """The peers' layers for one weight. One that is missing, fails or is wrong is left out, with the reason."""
+    """The peers' layers for one weight. A peer that is missing, fails or is wrong is left out, with the reason."""
 
     layers: dict[Peer, list[Layer]] = field(default_factory=dict)
     unbuilt: dict[str, str] = field(default_factory=dict)

@@ -34,9 +34,14 @@ class Peer:
 
 def peers_for(workload: Workload, device: torch.device) -> list[Peer]:
     on_cuda = device.type == "cuda"
-    plain = Peer("cuBLAS bf16" if on_cuda else "torch bf16", "torch", _dense, is_quantized=False)
-    names = workload.peers if on_cuda else ("TorchAO",) * (workload.form == "linear")
-    return [*(PEERS[name] for name in names), *([] if workload.form == "experts" else [plain])]
+    peers = []
+    if on_cuda:
+        peers += [PEERS[name] for name in workload.peers]
+    elif workload.form == "linear":
+        peers.append(PEERS["TorchAO"])
+    if workload.form != "experts":
+        peers.append(Peer("cuBLAS bf16" if on_cuda else "torch bf16", "torch", _dense, is_quantized=False))
+    return peers
 
 
 def _dense(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
@@ -59,7 +64,7 @@ def _as_bfloat16(x: Tensor | QuantizedTensor) -> Tensor:
 
 
 def _unsigned_codes(w: QuantizedTensor) -> Tensor:
-    """Of signed 4-bit integers, one in each byte, with 8 added."""
+    """The weights' signed 4-bit codes with 8 added, one in each byte."""
     pairs = w.fields["q"].view(torch.uint8) ^ 0x88
     return torch.stack([pairs & 15, pairs >> 4], -1).view(w.shape)
 

@@ -48,13 +48,15 @@ def _lead(result: Result, peer: str | None = None) -> float | None:
 def _summary(results: list[Result], peers: Sequence[str]) -> Iterator[str]:
     entries = {name: entry for result in results for name, entry in result.entries.items()}
     several = sum(entries[peer].is_quantized for peer in peers) > 1
-    for peer in (*[None] * several, *peers):
+    rivals: Sequence[str | None] = (None, *peers) if several else peers  # None stands for the fastest in each cell
+    for peer in rivals:
         ratios = [lead for result in results if (lead := _lead(result, peer))]
         label = f"{peer} ({entries[peer].version})" if peer else "the fastest peer in each cell"
         mean = f"geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.2f}x"
         yield f"Speed over {label}: {mean}" + (f", in {len(ratios)} cells" if len(ratios) < len(results) else "")
     for peer, why in {name: why for result in results for name, why in result.left_out.items()}.items():
-        yield f"{peer} is left out{' of some cells' * (peer in peers)}: {why}"
+        where = " of some cells" if peer in peers else ""
+        yield f"{peer} is left out{where}: {why}"
     if hosts := {name: each.host_microseconds for name, each in results[0].entries.items() if each.host_microseconds}:
         yield "Host time of an eager call: " + ", ".join(f"{name} {time:.1f} us" for name, time in hosts.items())
     if sizes := [result.prepared_bytes / result.weight_bytes for result in results if result.weight_bytes]:

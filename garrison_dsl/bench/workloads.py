@@ -8,7 +8,7 @@ from typing import Literal
 
 SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336))  # N, K: the projections of an 8-billion-parameter model
 ROWS = (1, 16, 64, 256, 4096)
-CELLS = tuple({"M": rows, "N": columns, "K": depth} for columns, depth in SHAPES for rows in ROWS)
+CELLS = tuple({"M": m, "N": n, "K": k} for n, k in SHAPES for m in ROWS)
 
 _KERNELS = {
     "linear": "(x: {x}[M, K], w: {w}[N, K]) -> y: bfloat16[M, N] {{ y[m, n] = sum[k](x[m, k] * w[n, k]) }}",

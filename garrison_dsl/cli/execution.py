@@ -41,7 +41,7 @@ def execute(kernel: Kernel, target: Target | None, dims: dict[str, int], argumen
     progress(f"compiling and {'emulating' if emulated else 'running'} {kernel.name}, then the float64 reference")
     output, plan, comparison = run_and_compare(kernel, inputs, weights, emulated)
 
-    place = plan.request.target.name + ", emulated," * arguments.emulate
+    place = plan.request.target.name + (", emulated," if arguments.emulate else "")
     print(options.heading(kernel, place, sizes, dims if arguments.inputs is None else sizes))
     print(f"  inputs: {origin}\n  path:   {_path(plan)}")
     print(f"  result: {comparison.verdict}\n  errors: {comparison.figures}")

@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     from garrison_dsl.runtime.machine import machine_for
     from garrison_dsl.tensors import random_inputs
 
-    device, failures = torch.device("cpu") if arguments.emulate else device_for(target), 0
+    device = torch.device("cpu") if arguments.emulate else device_for(target)
+    failures = 0
     print(f"on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}")
     if not arguments.emulate:
         own = machine_for(device).target
@@ -64,5 +65,5 @@ def run(arguments: argparse.Namespace) -> int:
             passed, report = False, str(problem)
         failures += not passed
         print(f"{'ok  ' if passed else 'FAIL'} {case.name:28} {report}", flush=True)
-    print(f"{len(cases) - failures} passed, {failures} failed" + " (emulated)" * arguments.emulate)
+    print(f"{len(cases) - failures} passed, {failures} failed" + (" (emulated)" if arguments.emulate else ""))
     return int(failures > 0)

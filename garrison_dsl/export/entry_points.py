@@ -32,12 +32,13 @@ def program_symbol(number: int) -> str:
 
 
 def entry_points(interface: Interface, backend: LibraryBackend) -> str:
-    writer, has_packed = _Writer(interface, backend), bool(interface.packed_bytes)
+    writer = _Writer(interface, backend)
+    packed_buffers = 1 if interface.packed_bytes else 0
     counts = {
         "packed_bytes": 0,
-        "prepare": len(interface.weights) + has_packed,
+        "prepare": len(interface.weights) + packed_buffers,
         "workspace_bytes": len(interface.sizes),
-        "run": len(interface.inputs) + len(interface.outputs) + has_packed + 1,
+        "run": len(interface.inputs) + len(interface.outputs) + packed_buffers + 1,
     }
     bodies = [_returning(f"{interface.packed_bytes}"), writer.prepare(), writer.workspace_bytes(), writer.run()]
     lines = ['#include "garrison/exported.h"', *backend.exported_includes]
@@ -84,10 +85,8 @@ class _Writer:
         yield from self._size_limits()
         for variant in self.interface.variants:
             yield f"if ({self._applies(variant)}) {{"
-            yield from (
-                f"  {line}"
-                for line in (*_returning(self._c(laid_out(variant.plan.launches.workspace)[1])), "return 0;")
-            )
+            _, total = laid_out(variant.plan.launches.workspace)
+            yield from (f"  {line}" for line in (*_returning(self._c(total)), "return 0;"))
             yield "}"
 
     def run(self) -> Iterator[str]:
@@ -98,8 +97,10 @@ class _Writer:
             yield f"const int64_t {self._c(Size(name))} = {solved};"
         yield from self._size_limits()
         yield from self._checks(arguments)
-        places, workspace = _places(arguments), len(arguments) + bool(interface.packed_bytes)
+        places = _places(arguments)
+        workspace = len(arguments)  # the number of that argument
         if interface.packed_bytes:
+            workspace += 1
             yield _must(f'call.wrong_buffer({len(arguments)}, "packed", {interface.packed_bytes})')
             places.update(self._packed_places(len(arguments)))
         yield f"if (!{self._c(interface.plan.row_count)}) return 0;"
@@ -116,23 +117,25 @@ class _Writer:
         for scratch in launches.workspace:
             if scratch.zeroed:
                 yield _must(f"call.clear({places[scratch.key]}, {self._c(scratch.bytes)})")
-        for output in self.interface.outputs if launches.zeroes_output else ():
-            size = product(*output.shape or (), Int(output.word.bits // 8))
-            yield _must(f"call.clear({places[output.key]}, {self._c(size)})")
+        if launches.zeroes_output:
+            for output in self.interface.outputs:
+                size = product(*output.shape or (), Int(output.word.bits // 8))
+                yield _must(f"call.clear({places[output.key]}, {self._c(size)})")
         for launch in launches.run:
             yield from self._launch(launch, places)
         yield "return 0;"
 
     def _launch(self, launch: Launch, places: dict[str, str]) -> Iterator[str]:
+        program = launch.program
         # Derived sizes become registers, because a Size could have the name of one of the spec's.
-        program, named = launch.program, dict[Expr, Expr]({GRID: Register("blocks", "int64")})
-        yield f"if (const int64_t blocks = {self._c(launch.grid)}) {{"
+        named: dict[Expr, Expr] = {GRID: Register("ctas", "int64")}
+        yield f"if (const int64_t ctas = {self._c(launch.grid)}) {{"
         for number, (size, value) in enumerate(launch.derived):
             yield f"  const int64_t derived{number} = {self._c(substitute(value, named))};"
             yield f'  if (derived{number} > {MOST_INDEX}) return gq_fail("the call is too large; split the batch");'
             named[size] = Register(f"derived{number}", "int64")
         values = [places.get(each.key) or self._c(substitute(Size(each.key), named)) for each in program.parameters]
-        arguments = ", ".join([*values, "blocks", *self.backend.exported_arguments])
+        arguments = ", ".join([*values, "ctas", *self.backend.exported_arguments])
         yield "  " + _must(f"call.launch({program_symbol(self.programs.index(program))}, {{{arguments}}})")
         yield "}"
 
@@ -193,11 +196,14 @@ def _places(arguments: Sequence[Argument]) -> dict[str, str]:
 def _type_code(word: ElementType) -> str:
     if isinstance(word, IntType):
         return "kDLInt" if word.signed else "kDLUInt"
-    return "kDLBfloat" if word == BFLOAT16 else "kDLFloat" if word.bits > 8 else f"kDL{str(word).capitalize()}"
+    if word == BFLOAT16:
+        return "kDLBfloat"
+    return "kDLFloat" if word.bits > 8 else f"kDL{str(word).capitalize()}"
 
 
-def _must(step: str) -> str:
-    return f"if ({step}) return -1;"
+def _must(call: str) -> str:
+    """The call returns nonzero once it has raised an error."""
+    return f"if ({call}) return -1;"
 
 
 def _returning(value: str) -> list[str]:

@@ -77,10 +77,8 @@ def interface_of(request: Request) -> Interface:
     plan = variants[0].plan
     every = [each for argument in request.kernel.arguments for each in _stored(plan.tensors[argument.name], request)]
     preparation = plan.launches.prepare
-    packing, running = (
-        keys_of(preparation.launches),
-        set().union(*(keys_of(each.plan.launches.run) for each in variants)),
-    )
+    packing = keys_of(preparation.launches)
+    running = set().union(*(keys_of(each.plan.launches.run) for each in variants))
     inputs = tuple(each for each in every if each.key in running or each.key not in packing)
     outputs = tuple(_stored(plan.epilogue.tensor, request))
     starts, end = laid_out(preparation.results)
@@ -94,7 +92,8 @@ def laid_out(parts: tuple[Scratch, ...]) -> tuple[dict[str, Expr], Expr]:
     """Where each part starts in one buffer of the caller's, and that buffer's size."""
     starts, end = {}, Int(0)
     for part in parts:
-        starts[part.key], end = end, end + op("cdiv", part.bytes, ALIGNMENT) * ALIGNMENT
+        starts[part.key] = end
+        end += op("cdiv", part.bytes, ALIGNMENT) * ALIGNMENT
     return starts, end
 
 

@@ -28,12 +28,12 @@ class Precision:
         return self.relative / 2 if self.noise is None else self.noise
 
     @staticmethod
-    def of_float32_sum(depth: int, underflow: float) -> Precision:
-        """Decoding in float32, and adding `depth` products in runs of at least 16.
+    def of_float32_sum(k: int, underflow: float) -> Precision:
+        """Decoding in float32, and adding `k` products in runs of at least 16.
 
         Tensor cores truncate each partial sum towards zero, so these errors are not taken to cancel each other.
         """
-        relative = (depth / 16 + 64) * 2.0**-23
+        relative = (k / 16 + 64) * 2.0**-23
         return Precision(relative, underflow, relative)
 
     def with_roundings(self, count: int, unit: float) -> Precision:

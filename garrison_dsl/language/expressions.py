@@ -203,7 +203,8 @@ def check_operands(name: str, args: tuple[E.Expr, ...], span: Span | None) -> No
     if name in DIVISIONS and values[1] is not None and values[1] <= 0:
         raise error(f"the divisor of '{name}' is {values[1]}", "divide by a positive number", span)
     if name == "extract":
-        first, count = values[1] or 0, 1 if values[2] is None else values[2]
+        first = values[1] or 0
+        count = 1 if values[2] is None else values[2]
         if first < 0 or not 0 < count < 64 or first + count > 64:
             message = f"cannot extract {counted(count, 'bit')} starting at bit {first}"
             raise error(message, "take 1 to 63 bits from among bits 0 to 63", span)

@@ -124,4 +124,5 @@ def _sharers(format: Format, path: Path) -> str:
             if slots[0] in slots[_COUNTED_POSITIONS // 2 :]:
                 return "several"
             count *= slots.count(slots[0])
-    return " * ".join([str(count)] * (count > 1) + whole_axes) or "several"
+    factors = [str(count), *whole_axes] if count > 1 else whole_axes
+    return " * ".join(factors) or "several"

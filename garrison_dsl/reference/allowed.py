@@ -21,11 +21,9 @@ def allowed_precision(kernel: Kernel, sizes: Mapping[str, int]) -> Precision:
     """The loosest over the kernel's sums."""
     sums = [node for node in walk(hoist_constant_factors(kernel.output.value)) if isinstance(node, Sum)]
     pairs = [[_plain_type(kernel, each) for each in operands_of(node, kernel.output.indices[-1])] for node in sums]
-    depth = max((constant(node.size, sizes) for node in sums), default=0)
+    k = max((constant(node.size, sizes) for node in sums), default=0)
     rounded = [pair for pair in pairs if None in pair]
-    precision = Precision.of_float32_sum(
-        depth, 2 * FLOAT16.value(1) if any(FLOAT16 in p for p in rounded) else _FLUSHED
-    )
+    precision = Precision.of_float32_sum(k, 2 * FLOAT16.value(1) if any(FLOAT16 in p for p in rounded) else _FLUSHED)
     if rounded:
         carrier = FLOAT16 if all(FLOAT16 in pair for pair in rounded) else BFLOAT16
         count = max(_ROUNDINGS[pair.count(None)] for pair in rounded)

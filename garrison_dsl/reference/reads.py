@@ -112,7 +112,8 @@ class Reads(Evaluator[Number]):
             position = self.value(subscript)
             if any(isinstance(node, Read | Segment) for node in walk(subscript)):
                 inside = (position >= 0) & (position < size)
-                position, in_range = position.where(inside, 0), inside if in_range is None else in_range & inside
+                position = position.where(inside, 0)
+                in_range = inside if in_range is None else in_range & inside
             positions.append(position)
         number = self.element(read.tensor, positions)
         if in_range is None:

@@ -57,7 +57,8 @@ def fullest_regions(deviations: Tensor, row_likeness: float, column_likeness: fl
     totals = padded.unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE)).sum((1, 3))
     heights = (height - TILE * totals.new_tensor(range(len(totals)))).clamp(max=TILE)
     tile, *figures = _fullest(totals / heights[:, None] / min(width, TILE), max(across, 1 / TILE))
-    (top, bottom), (left, right) = span(tile // totals.shape[1], height), span(tile % totals.shape[1], width)
+    top, bottom = span(tile // totals.shape[1], height)
+    left, right = span(tile % totals.shape[1], width)
     yield Region(f"the tile of rows {row_name(top)} to {row_name(bottom)} and columns {left} to {right}", *figures)
 
 

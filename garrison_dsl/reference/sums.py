@@ -60,7 +60,8 @@ def _has_constant_factors(root: Expr) -> bool:
 def evaluate_sum(call: Call, node: Sum, precision: Precision | None) -> Total:
     """The sum and, given a precision, how far it may be off. Its factors must be hoisted."""
     output = call.kernel.output
-    shape, (*outer, column) = shape_at(output.tensor, call.sizes), output.indices
+    shape = shape_at(output.tensor, call.sizes)
+    *outer, column = output.indices
     row_shape = [size if name in node.indices else 1 for name, size in zip(outer, shape)]
     grids = coordinates(whole(row_shape), call.device)
     rows: dict[Expr, Tensor] = {Index(name): grid.expand(row_shape).flatten() for name, grid in zip(outer, grids)}

@@ -49,18 +49,18 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Step:
-    """One launch at fixed sizes."""
+    """One launch at fixed sizes. Its integer arguments and its grid are filled in once."""
 
     def __init__(self, machine: Machine, launch: Launch, sizes: Mapping[str, int]) -> None:
         program, known = launch.program, launch.sizes(sizes)
         if max(known.values()) > MOST_INDEX:
             message = f"a call is limited to {MOST_INDEX} rows, tiles, K tiles and 16-byte chunks of activations"
             raise error(message, "split the batch")
-        blocks = known[GRID.name]
-        self._function = machine.load(program) if blocks else None
+        ctas = known[GRID.name]
+        self._function = machine.load(program) if ctas else None
         fixed = (known.get(each.key) if each.dtype == "int32" else None for each in program.parameters)
-        self._arguments: list[Any] = [*fixed, blocks]
-        self._open = [(index, each.key) for index, each in enumerate(program.parameters) if each.dtype == "tensor"]
+        self._arguments: list[Any] = [*fixed, ctas]
+        self._tensors = [(index, each.key) for index, each in enumerate(program.parameters) if each.dtype == "tensor"]
         kinds = {"int64": int, "float32": float}
         self._numbers = [
             (i, each.key, kinds[each.dtype]) for i, each in enumerate(program.parameters) if each.dtype in kinds
@@ -69,7 +69,7 @@ class Step:
     def __call__(self, values: Values) -> None:
         if self._function:
             arguments = self._arguments.copy()
-            for index, key in self._open:
+            for index, key in self._tensors:
                 arguments[index] = values[key]
             for index, key, kind in self._numbers:
                 arguments[index] = kind(values[key])
@@ -77,6 +77,8 @@ class Step:
 
 
 class Call:
+    """A plan at fixed sizes. Each call allocates the output and the workspace, and runs the launches."""
+
     def __init__(self, machine: Machine, plan: Emitted, sizes: Mapping[str, int], format: Format) -> None:
         self.device, output, launches = machine.device, plan.epilogue.tensor, plan.launches
         self._format, self._shape = format, tuple(constant(size, sizes) for size in output.shape)
@@ -87,7 +89,7 @@ class Call:
             for name, stored in Storage(output.format, self._shape).tensors.items()
         ]
         empty = 0 in self._shape
-        self._steps = [] if empty else [Step(machine, launch, sizes) for launch in launches.run]
+        self._launches = [] if empty else [Step(machine, launch, sizes) for launch in launches.run]
         self._zeroes_output = launches.zeroes_output or empty
         self._unused: Values = {}
         self._scratch = []
@@ -107,8 +109,8 @@ class Call:
             values[key] = fields[name] = tensor
         for key, words, allocate in self._scratch:
             values[key] = allocate(words, dtype=torch.int32, device=device)
-        for step in self._steps:
-            step(values)
+        for launch in self._launches:
+            launch(values)
         return fields[""] if "" in fields else QuantizedTensor(self._format, fields, self._shape)
 
 

@@ -68,7 +68,8 @@ def _target_of(device: torch.device) -> Target:
             "move the tensors to the CPU, or to an NVIDIA or Apple GPU",
         )
     properties = torch.cuda.get_device_properties(device)
-    capability, row = properties.major * 10 + properties.minor, target_of_capability(properties.major, properties.minor)
+    capability = properties.major * 10 + properties.minor
+    row = target_of_capability(properties.major, properties.minor)
     if row is None:
         message = f"{properties.name} is SM{capability}, and Garrison's targets are {', '.join(TARGETS)}"
         raise error(message, "move the tensors to the CPU or to a supported GPU")
@@ -78,7 +79,8 @@ def _target_of(device: torch.device) -> Target:
         row = replace(row, arch=row.arch.replace(str(row.capability), str(capability)), instructions=kept)
     # Cards of one target differ in their memory: an H200 has 1.4 times an H100's bandwidth.
     peak = getattr(properties, "memory_clock_rate", 0) * getattr(properties, "memory_bus_width", 0) / 4000
-    row = replace(row, dram_bytes_per_us=0.9 * peak) if peak > 1.2 * row.dram_bytes_per_us else row
+    if peak > 1.2 * row.dram_bytes_per_us:
+        row = replace(row, dram_bytes_per_us=0.9 * peak)
     return replace(row, sm_count=properties.multi_processor_count)
 
 

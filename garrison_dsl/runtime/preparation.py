@@ -36,7 +36,7 @@ class PreparedTensor:
     """An argument of a prepared kernel. Give it to another kernel's `prepare` to share its memory."""
 
     _stand_in: Any  # has the argument's type, shape and device
-    _fields: Mapping[str, Any]  # those that are still read in place
+    _fields: Mapping[str, Any]  # the fields that the kernel still reads as stored
     _packs: Packs | None
     _original: Callable[[], Any]  # gives None once the caller has let go of an argument that was packed
 

@@ -55,7 +55,7 @@ class Record:
     microseconds: float
 
     def tiling_for(self, plan: Scheduled) -> Tiling | None:
-        """None if this version of the compiler no longer offers it."""
+        """The record's tiling at the plan's sizes, or None if this version of the compiler no longer offers it."""
         compiled = self.tiling.compiled
         if plan.tensor_cores is None or compiled not in plan.candidates:
             return None

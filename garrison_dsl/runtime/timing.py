@@ -62,13 +62,13 @@ def _graph_timer(calls: Calls) -> Callable[[], float]:
 
     for call in calls:
         call()
-    laps = min(max(round(_GRAPH_US / timed(calls[0]) / len(calls)), 1), 8)
+    repeats = min(max(round(_GRAPH_US / timed(calls[0]) / len(calls)), 1), 8)
     graph = torch.cuda.CUDAGraph()
     # Entering frees the memory of earlier graphs, which torch cannot do once a capture runs short of it.
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        for call in [*calls] * laps:
+        for call in [*calls] * repeats:
             call()
-    return lambda: timed(graph.replay) / (laps * len(calls))
+    return lambda: timed(graph.replay) / (repeats * len(calls))
 
 
 def _clock_timer(calls: Calls, device: torch.device) -> Callable[[], float]:

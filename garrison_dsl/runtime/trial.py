@@ -37,7 +37,7 @@ class Trial:
         return plans.emitted(self.request, tiling)
 
     def check(self, tiling: Tiling | None = None) -> Comparison:
-        """On the random values, and then on exact ones."""
+        """Compare the kernel with the reference on the random values, and then on exact ones."""
         comparison = self._compare_at(tiling)
         if comparison.is_wrong or self._exact is None:
             return comparison
@@ -52,7 +52,7 @@ class Trial:
         return [partial(self._run, call, copy) for copy in self._copies]
 
     def _run(self, call: Call, packed: Values) -> torch.Tensor | QuantizedTensor:
-        """On values of its own, since a call leaves its output and scratch memory among them."""
+        """Each run gets its own table of values, since a call leaves its output and its workspace there."""
         return call({**self._values, **packed})
 
     def _compare_at(self, tiling: Tiling | None) -> Comparison:
@@ -60,7 +60,7 @@ class Trial:
 
     @cached_property
     def _exact(self) -> Trial | None:
-        """None if whole numbers need another recipe, and so would check another kernel."""
+        """The same trial on exact inputs. It is None if they need another recipe, and so another kernel."""
         with warnings.catch_warnings(action="ignore"):
             exact = Trial(self._machine, self.request, exact=True)
         return exact if exact.is_alike else None

@@ -25,7 +25,7 @@ def policy() -> str:
 
 
 def chosen_tiling(machine: Machine, plan: Emitted, may_measure: bool) -> Tiling | None:
-    """None leaves the choice to the cost model."""
+    """The tiling that the policy asks for. None leaves the choice to the cost model."""
     wanted = policy()
     if wanted == "default" or plan.tensor_cores is None or 0 in plan.request.expected_sizes.values():
         return None

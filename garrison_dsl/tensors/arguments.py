@@ -181,7 +181,8 @@ def _solve(kernel: Kernel, shapes: Mapping[str, tuple[int, ...]], known: Mapping
         wanted = -(-_extent(size, sizes) * bits // 8)
         if wanted == length:
             continue
-        name, unit = linear_size(size)[0], " bytes" if bits < 8 else ""
+        name = linear_size(size)[0]
+        unit = " bytes" if bits < 8 else ""
         found = f"axis {axis} of '{argument.name}' has size {length}{unit}"
         uses = sum(name == linear_size(each)[0] for each in argument.shape)
         if name is None:

@@ -108,7 +108,8 @@ def _mismatch(
         fix = "check the logical shape and the format's parameters; a tensor's axes may only be merged or split"
     leading = len(storage.leading)
     sizes = [f"{size.name} = {value}" for size, value in zip(storage.format.sizes, shape[leading:])]
-    sizes += [f"leading sizes {list(shape[:leading])}"] if leading else []
+    if leading:
+        sizes.append(f"leading sizes {list(shape[:leading])}")
     message = f"'{prefix}{member.name}' must be {word}{list(wanted)} for {', '.join(sizes)}"
     return Diagnostic(f"{message}, but the tensor is {describe(given)}", fix, member.span)
 

@@ -40,7 +40,8 @@ def random_inputs(
     uses, seeds = _Uses(kernel, sizes), random.Random(seed)
     inputs: dict[str, Value] = {}
     for argument in kernel.arguments:
-        shape, own_seed, element = shape_at(argument, sizes), seeds.getrandbits(63), argument.format.element
+        shape, element = shape_at(argument, sizes), argument.format.element
+        own_seed = seeds.getrandbits(63)
         if only is not None and argument.name not in only:
             continue
         if element is None:
