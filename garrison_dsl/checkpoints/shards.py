@@ -42,7 +42,7 @@ def is_from_mlx(folder: Path) -> bool:
 
 
 def _main_entry(entries: list[Path]) -> Path:
-    """Of the whole files and the indexes, the one that transformers or diffusers would load, or else the only one."""
+    """The file or index that transformers or diffusers would load, or else the only one that there is."""
     for stem in ("model", "diffusion_pytorch_model"):
         for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
             if (path := entries[0].with_name(name)) in entries:

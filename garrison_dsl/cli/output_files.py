@@ -23,7 +23,7 @@ def write_whole(path: str, data: bytes) -> None:
 
 
 def write_together(files: Mapping[str, bytes]) -> None:
-    """None is replaced until all are written, so that a full disk cannot leave a mix of old and new."""
+    """No file is replaced until all are written, so that a full disk cannot leave a mix of old and new."""
     with ExitStack() as folders:
         written = {}
         for path, data in files.items():

@@ -19,14 +19,14 @@ _SANITIZER_SETTINGS = ("asan-instrumentation-with-call-threshold=0", "asan-stack
 
 
 class Region(ctypes.Structure):
-    """As in runtime/regions.h."""
+    """Memory that a kernel may touch. runtime/regions.h declares the same structure."""
 
     _fields_ = (("name", ctypes.c_char_p), ("start", ctypes.c_uint64), ("bytes", ctypes.c_uint64))
 
 
 @cache
 def checking_flags(compiler: str) -> tuple[str, ...]:
-    """They follow the source, and make the compiler call include/access_hooks.h in place of a sanitizer's library."""
+    """These flags follow the source. They make the compiler call include/access_hooks.h, not a sanitizer's library."""
     is_clang = "clang" in identity(compiler)
     flags = ["-fsanitize=kernel-address,alignment,bounds"]
     for setting in _SANITIZER_SETTINGS:

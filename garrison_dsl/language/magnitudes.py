@@ -18,7 +18,7 @@ _LONGEST_QUOTE = 60
 
 
 def magnitude(expr: E.Expr, inner: Sequence[int]) -> int:
-    """Of an integer, given those of its children. An index, a size or a read counts as 1."""
+    """The magnitude of an integer expression, from its children's. An index, a size or a read counts as 1."""
     match expr:
         case E.Int(value):
             return abs(value)

@@ -87,7 +87,7 @@ def _solve_outside(extents: Mapping[Expr, int], subscript: Expr, extent: int, so
 
 
 def _related(subscript: Expr, others: Sequence[Expr]) -> list[Expr]:
-    """Those of `others` that share a variable with the subscript, directly or through one another."""
+    """The expressions in `others` that share a variable with the subscript, directly or through one another."""
     variables = {expr: {leaf for leaf in walk(expr) if not isinstance(leaf, Op | Int)} for expr in (subscript, *others)}
     reached, count = set(variables[subscript]), 0
     while count != len(reached):

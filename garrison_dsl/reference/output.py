@@ -19,7 +19,7 @@ from garrison_dsl.tensors.chunks import Chunk, chunks
 
 
 def reference(kernel: Kernel, bound: Bound) -> Tensor:
-    """In float64, on the tensors' device (on the CPU for Metal). `let` tensors are encoded as the language says."""
+    """The output in float64, on the tensors' device (the CPU for Metal). `let` tensors are encoded first."""
     call = Call(kernel, bound, bounded=False)
     value = hoist_constant_factors(kernel.output.value)
     sums = {node: evaluate_sum(call, node, None).value for node in walk(value) if isinstance(node, Sum)}

@@ -60,7 +60,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Errors:
-    """For each element of a product. A `bias` comes from errors of one sign, and so does not average out."""
+    """The errors of each element of a product. A `bias` comes from errors of one sign, so it does not average out."""
 
     worst: Tensor
     deviation: Tensor
@@ -117,7 +117,7 @@ def _agreement(a: Operand, b: Operand, product: Tensor, magnitude: Tensor) -> Te
 
 
 def _is_exact(a: Operand, b: Operand, magnitude: Tensor, precision: Precision) -> Tensor:
-    """Where both operands and every partial sum, in any order, are small whole numbers of a unit: nothing rounds."""
+    """Nothing rounds where both operands and every partial sum, in any order, are small whole numbers of a unit."""
     unit_a, range_a = a.units
     if not (range_a <= _EXACT_RANGE).any():
         return torch.zeros_like(magnitude, dtype=torch.bool)

@@ -28,7 +28,7 @@ class Region:
 
 
 def fullest_regions(deviations: Tensor, row_likeness: float, column_likeness: float) -> Iterator[Region]:
-    """Of each kind of region, the first that is over its limit, or else the one that is nearest to it.
+    """Yields one region of each kind: the first that is over its limit, or else the nearest to it.
 
     `deviations` has the output's shape, and says how many standard deviations each error is at least.
     """

@@ -108,7 +108,7 @@ def _factors(expr: Expr, operation: str = "*") -> Iterator[Factor]:
 
 
 def _product(factors: Sequence[Factor]) -> Expr:
-    """In reals, because a product of integers need not fit int64."""
+    """The factors are multiplied as reals, because a product of integers need not fit int64."""
     reals = [
         (operation, Op("*", (Real(1.0), each)) if each.integer and len(factors) > 1 else each)
         for operation, each in factors

@@ -61,7 +61,7 @@ def _storage(format: Format, shape: tuple[int, ...]) -> Storage:
 
 
 def is_dense(value: object) -> TypeGuard[Tensor]:
-    """With any strides, but neither sparse nor nested."""
+    """Whether the value is a tensor that is neither sparse nor nested. It may have any strides."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 

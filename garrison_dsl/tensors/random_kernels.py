@@ -152,7 +152,7 @@ def _draw(argument: Tensor, element: ElementType, count: int, uses: _Uses, gener
 def _draw_whole(
     argument: Tensor, element: ElementType, count: int, uses: _Uses, generator: torch.Generator
 ) -> torch.Tensor:
-    """None is 0, so that every code of the other operand counts in every row."""
+    """No value is 0, so that every code of the other operand counts in every row."""
     full_scale = uses.full_scale.get(argument.name) if element.bits > 8 else None
     sizes = [full_scale] if full_scale else [1, 2]
     signs = (1,) if argument.name in uses.positive or element.lowest >= 0 else (1, -1)

@@ -74,7 +74,7 @@ def native_features(compiler: str) -> str:
 
 
 def with_headers_inlined(text: str, folder: Path = INCLUDE_DIR) -> str:
-    """For a compiler that is given one string and no search path. Each header must be included only once."""
+    """Self-contained source, for a compiler that has no search path. Each header must be included only once."""
 
     def content(include: re.Match[str]) -> str:
         path = folder / include[1]
