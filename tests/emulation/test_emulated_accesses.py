@@ -43,7 +43,8 @@ MISALIGNED = {
 FAULTS = OUTSIDE | MISALIGNED
 PRELUDE = """
 struct Triple { int items[3]; };
-struct __align__(8) Halves { ushort items[4]; };
+struct Half { ushort bits; };
+struct __align__(8) Halves { Half items[4]; };
 GQ_TABLE uint table[] = {10, 20, 30};
 """
 TO_THE_LAST_BYTE = """

@@ -92,7 +92,7 @@ def test_the_offsets_of_a_large_output_have_64_bits(target, prepared):
     kernel = gq.loads(linear("mxfp4")).kernel()._ir
     request = Request(kernel, TARGETS[target], {"N": 32768, "K": 128}, {"M": 65537}, frozenset(prepared))
     source = backend_of(TARGETS[target]).source(lower(request).programs[-1], TARGETS[target]).text
-    indices = re.findall(r"gq_st_global_b\d+\(\(&\(arg_y\[0\]\)\), (\w+|.*)", source)
+    indices = re.findall(r"gq_st_global_b\d+\(arg_y, (\w+|.*)", source)
     assert indices and all(
         re.search(rf"(int64_t|\blong\b) {re.escape(each)} =", source) or re.search(r"int64_t|\blong\b", each)
         for each in indices
