@@ -24,8 +24,13 @@ from vllm.model_executor.layers.fused_moe.activation import (
     apply_moe_activation,
 )
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 
@@ -58,22 +63,28 @@ def _load(loader: Any, model: Any, model_config: Any) -> None:
     config = get_current_vllm_config()
     options = Options.parse(config.additional_config.get(METHOD, {}))
     device = torch.empty(0, device=config.device_config.device).device  # with its index
-    if getattr(model, "secondary_weights", None):
-        raise error(f"{type(model).__name__} reads more than one checkpoint", "use another method of quantization")
+    _check_model(model, model_config.hf_config)
     experts = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     names = next(((e.ckpt_gate_proj_name, e.ckpt_up_proj_name, e.ckpt_down_proj_name) for e in experts), None)
-    tensors = float_view(
-        _folder(loader, model_config), options, model_config.hf_config.model_type, model_config.dtype, names
-    )
+    folder = _folder(loader, model_config)
+    tensors = float_view(folder, options, model_config.hf_config.model_type, model_config.dtype, names)
     layers = _give_stand_ins(model)
     with _as_float_config(model_config):
         loaded = model.load_weights(tensors)
     _fill(layers, options, device)
     if loaded is not None:
-        loader.track_weights_loading(
-            model, {*loaded, *(name for name, _ in model.named_parameters() if ".garrison." in name)}
-        )
+        loader.track_weights_loading(model, set(loaded))
     _make_ready(model, config, model_config.dtype, max((each.top_k for each in experts), default=None))
+
+
+def _check_model(model: Any, hf_config: Any) -> None:
+    if getattr(model, "secondary_weights", None):
+        raise error(f"{type(model).__name__} reads more than one checkpoint", "use another method of quantization")
+    is_from_mlx = bool(getattr(hf_config, "quantization", None))
+    adds_one = any(isinstance(module, GemmaRMSNorm) for module in model.modules())
+    if is_from_mlx and adds_one and not hf_config.model_type.startswith("gemma"):
+        message = f"MLX may have added 1 to the weights of the norms of {type(model).__name__}, as vLLM will again"
+        raise error(message, "serve a checkpoint from another quantizer")
 
 
 def _folder(loader: Any, model_config: Any) -> str:
@@ -182,9 +193,11 @@ def _make_ready(model: Any, config: Any, dtype: torch.dtype, experts_per_token: 
         _logger.info("Garrison runs %d of %s", count, summary)
     # vLLM keeps compiled graphs on disk under a key that holds this dict, but nothing of the checkpoint's layers.
     config.additional_config[f"{METHOD}_layers"] = hashlib.sha256(repr(projections).encode()).hexdigest()
-    if projections:
+    # An embedding only looks rows up, and warming it would pack a second copy of its weight.
+    layers = (each for each in model.modules() if isinstance(each, LinearBase | ParallelLMHead | RoutedExperts))
+    if multiplying := torch.nn.ModuleList(layer.garrison for layer in layers if hasattr(layer, "garrison")):
         rows = config.compilation_config.cudagraph_capture_sizes or [1]
-        nn.warmup(model, rows, dtype=dtype, experts_per_token=experts_per_token)
+        nn.warmup(multiplying, rows, dtype=dtype, experts_per_token=experts_per_token)
 
 
 def _summaries(projections: dict[str, Any]) -> Iterator[str]:
