@@ -46,7 +46,11 @@ def _on_tensor_cores(plan: Emitted, cores: TensorCores) -> list[tuple[str, str]]
     rows = [("recipe", describe_recipe(recipe) + transposing) for recipe in plan.recipes]
     if plan.request.trust == "carrier":
         rows.append(("rejected", "the short recipe: some prepared values are outside its range, or are not finite"))
-    if not plan.request.may_fold:
+    if plan.packs_on_each_call:
+        rows.append(
+            ("packing", "a first launch packs B, for any values; `prepare` does that once, for a shorter recipe")
+        )
+    elif not plan.request.may_fold and plan.packings:
         rows.append(("rejected", "recipes that fold scales: those are exact only if the scales lie in a narrow range"))
     if cores.promotion:
         rows.append(("promotion", f"partial accumulators join the float32 ones every {cores.promotion} products"))

@@ -1,13 +1,17 @@
-"""Lay out each prepared operand in the order in which threads read it. No tiling enters, so one copy serves every M."""
+"""Lay out each B operand in the order in which threads read it. No tiling enters, so one copy serves every M."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.ir.expr import constant
+from garrison_dsl.ir.addresses import locate
+from garrison_dsl.ir.expr import Int, constant
+from garrison_dsl.ir.lowered import Code, Slot
+from garrison_dsl.ir.simplify import Linear, at, simplify
 from garrison_dsl.layout import Layout
-from garrison_dsl.plan.operands import Prepared
+from garrison_dsl.passes.select.operands import dense_start
+from garrison_dsl.plan.operands import OperandPlan, Prepared, Stored
 from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, THREAD_CODES, WARP_ROWS, Packing, Recipe
 from garrison_dsl.plan.results import Packed, Unpacked, extend
 
@@ -17,6 +21,9 @@ DEALT_ROWS = Layout((8, 2, HALF_K_TILE), (2, 1, WARP_ROWS))
 
 def run(plan: Unpacked) -> Packed:
     b_plans = list(plan.b_plans)
+    stored = [each for b in b_plans if (each := _as_stored(plan, b))]
+    if len(stored) == len(b_plans):
+        return extend(plan, Packed, b_plans=tuple(stored))
     for number, b in enumerate(b_plans):
         if (cores := plan.tensor_cores) and isinstance(b.origin, Prepared):
             packing = _packing(f"$packed{number}", b.recipe, cores.instruction, cores.matrices.count)
@@ -42,6 +49,26 @@ def describe(plan: Packed) -> list[str]:
         for index, (field, offset) in enumerate(zip(recipe.group_fields, packing.field_offsets)):
             lines.append(f"  field{index}: at byte {offset}, {field.owners} entries of {field.thread_bytes} bytes")
     return lines or ["operands are read as stored"]
+
+
+def _as_stored(plan: Unpacked, b: OperandPlan) -> OperandPlan | None:
+    """A B that nobody prepared needs no packing if TMA can load its rows, and ldmatrix make fragments of them."""
+    cores, target, a = plan.tensor_cores, plan.request.target, plan.a_plans[0].origin
+    if not (cores and isinstance(b.origin, Prepared) and b.origin.on_each_call and target.has_tma):
+        return None
+    recipe, axes = b.recipe, b.recipe.coordinates
+    if cores.transposed or not cores.instruction.reads_a_from_registers or not recipe.keeps_codes:
+        return None
+    if recipe.group_fields or not isinstance(recipe.code, Code) or not isinstance(slot := recipe.code.value, Slot):
+        return None
+    start, length = dense_start(plan, slot, b.carrier, axes.k), constant(axes.k.extent)
+    if start is None or b.carrier.bits != b.bits or length % b.chunk_values:
+        return None
+    key, first = locate(plan.tensors[slot.tensor], slot).key, at(start, {axes.row: Int(0)})
+    is_a_matrix = simplify(start - first - axes.row * length) == Int(0) and Linear.of(first).divisor % length == 0
+    if not is_a_matrix or (isinstance(a, Stored) and a.key == key):  # a tensor has only one tensor map
+        return None
+    return replace(b, origin=Stored(key, start, Int(1), length, length, recipe), copy="TMA")
 
 
 def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) -> Packing:

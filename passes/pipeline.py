@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 from garrison_dsl.errors import Error
 from garrison_dsl.passes import contract, emit, factor, pack, schedule, select, unpack
 from garrison_dsl.passes.schedule.tensor_cores import any_fits
-from garrison_dsl.plan.results import Emitted, Packed, Request
+from garrison_dsl.passes.select.operands import grouped_counts
+from garrison_dsl.plan.results import Emitted, Factored, Packed, Request
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def lower_through(request: Request, last: str) -> Any:
     value: Any = request
     for name, step in PASSES.items():
         value = step(value)
+        if name == "factor" and request.trust != "unchecked" and _needs_packing(value):
+            return lower_through(replace(request, trust="unchecked", may_fold=False), last)
         if name == "pack" and (why := _why_too_large(value)):
             return lower_through(replace(request, too_large=why), last)
         if name == last:
@@ -45,15 +49,39 @@ def lower_through(request: Request, last: str) -> Any:
     return value
 
 
+def _needs_packing(plan: Factored) -> bool:
+    """Whether tensor cores would have to take a B that `prepare` has not seen."""
+    return bool(plan.request.target.instructions and select.weight_names(plan) - plan.request.prepared)
+
+
 def _why_too_large(plan: Packed) -> str | None:
-    """Why no tiling fits even without pins. `prepare` must know before it packs weights that no kernel could read."""
-    if plan.tensor_cores and not any_fits(plan):
-        unpinned = replace(plan.request, kernel=replace(plan.request.kernel, pins=()))
+    """Why no tiling fits. `prepare` must know before it packs weights that no kernel could read.
+
+    A pin that cannot be met is an error later, unless B is not prepared: then it may be meant for the SIMT kernel.
+    """
+    pins = plan.request.kernel.pins if plan.request.trust == "unchecked" else ()
+    if plan.tensor_cores and (pins or not any_fits(plan)):
         try:
-            schedule.run(replace(plan, request=unpinned))
+            schedule.run(replace(plan, request=replace(plan.request, kernel=replace(plan.request.kernel, pins=pins))))
         except Error as problem:
             return problem.diagnostics[0].message
     return None
+
+
+def with_matrices_fixed(request: Request) -> Request:
+    """A model's number of experts never changes, so a call fixes it even where no prepared argument does."""
+    if len(request.expected_sizes) < 2 or not request.target.instructions:
+        return request
+    names = _grouped_counts(replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1)))
+    expected = {name: size for name, size in request.expected_sizes.items() if name not in names}
+    fixed = {name: request.expected_sizes[name] for name in sorted(names)}
+    return replace(request, sizes={**request.sizes, **fixed}, expected_sizes=expected)
+
+
+@lru_cache(maxsize=256)
+def _grouped_counts(request: Request) -> set[str]:
+    plan = lower_through(request, "factor")
+    return grouped_counts(plan) if plan.gemms else set()
 
 
 def lower(request: Request) -> Emitted:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Expr, op, product, substitute
+from garrison_dsl.ir.expr import Expr, op, substitute
 from garrison_dsl.plan.stages import MapStage
 from garrison_dsl.templates.compat import T
 from garrison_dsl.templates.declarations import Index, let
@@ -18,21 +18,32 @@ def kernel(scope: Scope, stage: MapStage, block: Index, tid: Index) -> None:
     for trip in T.serial(T.min(runs - first, stage.runs_per_cta) if stage.runs_per_cta > runs_at_once else 1):
         wanted = first + trip + tid // stage.threads_per_run
         # Threads past the end repeat the last run, so that they all come to the shuffles and barriers.
-        encoder = _encoder(scope, stage, T.min(wanted, runs - 1), tid % stage.threads_per_run)
+        row, run = _place(scope, stage, T.min(wanted, runs - 1))
+        encoder = _encoder(scope, stage, row, run, tid % stage.threads_per_run)
         if stage.reduces is None:
             encoder.encode(True)
         else:
-            encoder.contribute(stage.reduces, wanted < runs)
+            encoder.contribute(stage.reduces, wanted < runs and row < scope.count(stage.rows))
 
 
-def _encoder(scope: Scope, stage: MapStage, item: Index, lane: Index) -> Encoder:
+def _place(scope: Scope, stage: MapStage, item: Index) -> tuple[Index, Index]:
+    """A row, which can lie just past the last, and a run of it."""
+    number, together = scope.below(let("item", item), stage.runs), stage.rows_together
+    per_row = op("max", stage.runs_per_row, 1)
+    row = let("row", scope.count(number // together // per_row * together + number % together))
+    return row, let("run", scope.count(number // together % per_row))
+
+
+def _encoder(scope: Scope, stage: MapStage, row: Index, run: Index, lane: Index) -> Encoder:
     elementwise = stage.encoding.elementwise
-    extents, item = [axis.extent for axis in elementwise.axes[:-1]], scope.below(let("item", item), stage.runs)
-    row = scope.below(let("row", scope.count(item // op("max", stage.runs_per_row, 1))), product(*extents))
-    run = scope.below(let("run", scope.count(item % op("max", stage.runs_per_row, 1))), stage.runs_per_row)
-    places: dict[Expr, Expr] = dict(zip(elementwise.axes, split_index(row, extents)))
+    if stage.rows_together > 1:
+        row = let("clamped_row", T.min(row, scope.count(stage.rows) - 1))
+    extents = [axis.extent for axis in elementwise.axes[:-1]]
+    places: dict[Expr, Expr] = dict(zip(elementwise.axes, split_index(scope.below(row, stage.rows), extents)))
 
     def source(position: Expr) -> Expr:
         return substitute(elementwise.value, {**places, elementwise.last_axis: position})
 
-    return Encoder(scope, stage.encoding, places, run, lane, stage.threads_per_run, source)
+    return Encoder(
+        scope, stage.encoding, places, scope.below(run, stage.runs_per_row), lane, stage.threads_per_run, source
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from garrison_dsl.bench.peers import Layer, Peer, peers_for
 from garrison_dsl.bench.workloads import Workload
 from garrison_dsl.errors import error
 from garrison_dsl.passes.schedule.bounds import lower_bound
-from garrison_dsl.plan.results import Request
+from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.reference import Comparison, compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
@@ -35,6 +35,7 @@ class Job:
 
     name: str
     cells: Sequence[Request]
+    weights: frozenset[str]  # the arguments that stay the same from call to call
     workload: Workload | None = None
 
 
@@ -73,28 +74,28 @@ def measure(jobs: Sequence[Job], device: torch.device) -> list[Result]:
 
 def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator[Result]:
     """Check and time some cells that have the same weights."""
-    ir, names = cells[0].kernel, cells[0].prepared
+    ir, names = cells[0].kernel, job.weights
     weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names)
     stored = sum(getattr(value, "nbytes", 0) for value in weights.values())
     kernel = Kernel(ir, cells[0].target)
     copies = range(copies_needed(stored, device))
-    layers = [kernel.prepare(**{name: _copy(value) for name, value in weights.items()}) for _ in copies]
-    held = sum(tensor.nbytes for tensor in layers[0].tensors.values())
+    layers = [_layer(kernel, cells[0], {name: _copy(value) for name, value in weights.items()}) for _ in copies]
+    held = sum(tensor.nbytes for tensor in layers[0].kernel.tensors.values())
     exact_weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names, exact=True)
-    exact_layer = kernel.prepare(**exact_weights)
+    exact_layer = _layer(kernel, cells[0], exact_weights)
     rivals = _Rivals()
     if job.workload and isinstance(w := weights["w"], QuantizedTensor):
         rivals.build(job.workload, w)
     for sizes in map(_sizes, cells):
         draws = _draws(job, cells[0], sizes, device)
-        output = layers[0](**draws[0])
-        plan = layers[0]._plan(layers[0]._bind((), draws[0]))
+        output = layers[0].call(draws[0])()
+        plan = layers[0].plan(draws[0])
         comparison = _compared(layers[0], weights, draws[0], output)
         exact = random_inputs(ir, sizes, 1, device, only=draws[0], exact=True)
-        verdict = comparison.joined(_compared(exact_layer, exact_weights, exact, exact_layer(**exact)))
+        verdict = comparison.joined(_compared(exact_layer, exact_weights, exact, exact_layer.call(exact)()))
         if not verdict.ok:
             raise error(f"{job.name} at {sizes} fails its check: {verdict}", "report this, with the GPU's name")
-        ours = [partial(layer, *inputs.values()) for inputs in draws for layer in layers]
+        ours = [layer.call(inputs) for inputs in draws for layer in layers]
         contenders, left_out = rivals.checked(draws, output)
         contenders = {OURS: (Entry(0, comparison.relative_error), ours), **contenders}
         times = microseconds([calls for _, calls in contenders.values()], device)
@@ -108,9 +109,26 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
         yield Result(job.name, sizes, entries, left_out, stored, held, plan.path, str(plan.tiling), bound)
 
 
-def _compared(layer: PreparedKernel, weights: Mapping[str, Any], inputs: Mapping[str, Any], output: Any) -> Comparison:
-    precision = layer._plan(layer._bind((), inputs)).precision
-    return compare(layer._ir, bind_arguments(layer._ir, (), {**inputs, **weights}), output, precision)
+@dataclass(frozen=True)
+class _Layer:
+    kernel: PreparedKernel
+    unprepared: Mapping[str, Any]  # weights that each call is given
+
+    def call(self, inputs: Mapping[str, Any]) -> Callable[[], Any]:
+        given = {**inputs, **self.unprepared}
+        return partial(self.kernel, *(given[name] for name in self.kernel._open))
+
+    def plan(self, inputs: Mapping[str, Any]) -> Emitted:
+        return self.kernel._plan(self.kernel._bind((), {**inputs, **self.unprepared}))
+
+
+def _layer(kernel: Kernel, cell: Request, weights: Mapping[str, Any]) -> _Layer:
+    return _Layer(kernel.prepare(**weights), {}) if cell.prepared else _Layer(kernel.prepare(), weights)
+
+
+def _compared(layer: _Layer, weights: Mapping[str, Any], inputs: Mapping[str, Any], output: Any) -> Comparison:
+    ir = layer.kernel._ir
+    return compare(ir, bind_arguments(ir, (), {**inputs, **weights}), output, layer.plan(inputs).precision)
 
 
 def _sizes(cell: Request) -> dict[str, int]:
@@ -118,7 +136,7 @@ def _sizes(cell: Request) -> dict[str, int]:
 
 
 def _draws(job: Job, cell: Request, sizes: Mapping[str, int], device: torch.device) -> list[dict[str, Any]]:
-    rest = {argument.name for argument in cell.kernel.arguments} - cell.prepared
+    rest = {argument.name for argument in cell.kernel.arguments} - job.weights
     inputs = random_inputs(cell.kernel, sizes, 1, device, only=rest)
     if not job.workload or job.workload.form != "experts":
         return [inputs]

@@ -59,5 +59,5 @@ def _summary(results: list[Result], peers: Sequence[str]) -> Iterator[str]:
         yield f"{peer} is left out{where}: {why}"
     if hosts := {name: each.host_microseconds for name, each in results[0].entries.items() if each.host_microseconds}:
         yield "Host time of an eager call: " + ", ".join(f"{name} {time:.1f} us" for name, time in hosts.items())
-    if sizes := [result.prepared_bytes / result.weight_bytes for result in results if result.weight_bytes]:
+    if sizes := [result.prepared_bytes / result.weight_bytes for result in results if result.prepared_bytes]:
         yield f"Prepared weights take at most {max(sizes):.3f}x their stored bytes"

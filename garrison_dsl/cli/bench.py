@@ -17,6 +17,7 @@ from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.kernels import Kernel
 from garrison_dsl.language import load_module, loads_module
+from garrison_dsl.passes.pipeline import with_matrices_fixed
 from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
 
@@ -26,6 +27,7 @@ JSON_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("specs", metavar="SPEC", nargs="*", help="kernels to time (default: the standard workloads)")
     options.add_common(parser)
+    options.add_in_place(parser)
     parser.add_argument(
         "--workload",
         choices=[*WORKLOADS, "all"],
@@ -65,9 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         fix = "give --target cpu, or install a torch that supports the GPU"
         raise error(f"timing {target.name} takes such a GPU, and torch sees none", fix)
-    jobs = [
-        Job(name, _cells(kernel, target, dims, each.cells if each else CELLS), each) for name, kernel, each in chosen
-    ]
+    jobs = []
+    for name, kernel, workload in chosen:
+        cells = _cells(kernel, target, dims, workload.cells if workload else CELLS, arguments.in_place)
+        weights = options.weights_of(kernel, {**cells[0].sizes, **cells[0].expected_sizes})
+        jobs.append(Job(name, cells, weights, workload))
     results = measure(jobs, device)
     print(f"{hardware}\n\n{report(results)}")
     if arguments.json:
@@ -87,9 +91,12 @@ def _picture_kind(path: str) -> str:
     return kind
 
 
-def _cells(kernel: Kernel, target: Target, dims: dict[str, int], cells: Sequence[Mapping[str, int]]) -> list[Request]:
+def _cells(
+    kernel: Kernel, target: Target, dims: dict[str, int], cells: Sequence[Mapping[str, int]], in_place: bool
+) -> list[Request]:
     """The cells, with `dims` laid over them. Other devices than CUDA's take only the first shape, up to 256 rows."""
     if target.backend != "cuda":
         cells = [cell for cell in cells[: len(ROWS)] if cell["M"] <= 256]
     sizes = [options.sizes_for(kernel, {**cell, **dims}) for cell in cells]
-    return [options.request_for(kernel, target, each) for index, each in enumerate(sizes) if each not in sizes[:index]]
+    distinct = [each for index, each in enumerate(sizes) if each not in sizes[:index]]
+    return [with_matrices_fixed(options.request_for(kernel, target, each, in_place)) for each in distinct]

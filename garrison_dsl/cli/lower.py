@@ -12,7 +12,7 @@ from garrison_dsl.errors import error
 from garrison_dsl.ir.text import show_format, show_kernel
 from garrison_dsl.language import Module, parse, read_source, resolve, show_tree
 from garrison_dsl.passes.emit import describe_launch
-from garrison_dsl.passes.pipeline import PASSES, lower, lower_through
+from garrison_dsl.passes.pipeline import PASSES, lower, lower_through, with_matrices_fixed
 from garrison_dsl.plan.launch import Launch
 from garrison_dsl.plan.results import Request
 from garrison_dsl.spec import choose_kernel
@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(_resolved(module, arguments.kernel))
         return 0
     heading, request = options.chosen_request(module, arguments)
+    request = with_matrices_fixed(request)
     if arguments.emit:
         _print_programs(heading, request, arguments.emit, arguments.preparation)
     elif arguments.after:

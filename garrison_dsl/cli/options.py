@@ -35,7 +35,9 @@ def add_common(parser: argparse.ArgumentParser, default_target: str = "the GPU p
 
 
 def add_in_place(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--in-place", action="store_true", help="read the weights as stored, without preparing them")
+    parser.add_argument(
+        "--in-place", action="store_true", help="give each call the weights as stored, without preparing them"
+    )
 
 
 def gather_dims(words: Sequence[str]) -> list[str]:

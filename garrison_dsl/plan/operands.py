@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from garrison_dsl.hardware.instructions import Carrier
-from garrison_dsl.ir.expr import Expr, Int
-from garrison_dsl.ir.lowered import Within
+from garrison_dsl.ir.expr import Expr
+from garrison_dsl.ir.lowered import INT32_MAX, Within
+from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.types import E2M1
-from garrison_dsl.plan.packing import Packing, Recipe
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, Packing, Recipe
 
 Copy = Literal["TMA", "bulk copy", "cp.async", "plain loads"]
 # Where the instruction finds the operand: in the pipeline's stage, in registers, or in a decoded tile.
@@ -30,6 +31,7 @@ class Stored:
     present: Expr  # a row reads as zeros where this is 0
     length: int
     pitch: int | None  # set if the rows are evenly spaced, as TMA needs
+    recipe: Recipe | None = None  # B has one, in whose coordinates `start` is written
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Computed:
 
 @dataclass(frozen=True)
 class Prepared:
-    """`prepare` packs the operand. The `unpack` pass derives its recipe, and `pack` its layout."""
+    """The operand is packed. The `unpack` pass derives its recipe, and `pack` its layout."""
 
     unit: float  # the values travel divided by this
+    on_each_call: bool  # otherwise `prepare` packs it once
     recipe: Recipe | None = None
     packing: Packing | None = None
 
@@ -88,13 +91,20 @@ class OperandPlan:
 
     @property
     def recipe(self) -> Recipe:
-        assert isinstance(self.origin, Prepared) and self.origin.recipe
+        assert not isinstance(self.origin, Computed) and self.origin.recipe
         return self.origin.recipe
 
     @property
     def packing(self) -> Packing:
         assert isinstance(self.origin, Prepared) and self.origin.packing
         return self.origin.packing
+
+    @property
+    def tile_bytes(self) -> int:
+        """What 64 rows of B take for one K tile."""
+        if isinstance(self.origin, Prepared):
+            return self.packing.packed_tile_bytes
+        return PACKED_ROWS * K_TILE * self.bits // 8
 
     @property
     def value(self) -> Expr:
@@ -107,8 +117,8 @@ class OperandPlan:
                 origin = f"as stored in {key}"
             case Computed():
                 origin = "decoded element by element"
-            case Prepared():
-                origin = "prepared"
+            case Prepared(on_each_call=on_each_call):
+                origin = "packed on each call" if on_each_call else "prepared"
         return f"{self.dtype}, {origin}, by {self.copy}, {self.route}, as {self.mma_dtype}"
 
 
@@ -122,12 +132,9 @@ class Matrices:
     segments: int = 0  # ragged
 
     @property
-    def extents(self) -> tuple[int, ...]:
-        return tuple(selector.size.value for selector in self.selectors if isinstance(selector.size, Int))
-
-    @property
     def count(self) -> int:
-        return math.prod(self.extents)
+        """How many matrices there are. Only a batch's number can be left to run time, and then this is a bound."""
+        return min(math.prod(interval(selector.size)[1] for selector in self.selectors), INT32_MAX)
 
     @property
     def groups(self) -> int:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from garrison_dsl.hardware.instructions import Carrier
-from garrison_dsl.ir.expr import Expr, walk
+from garrison_dsl.ir.addresses import split_index
+from garrison_dsl.ir.expr import Expr, product, walk
 from garrison_dsl.ir.lowered import Axis, Register
 from garrison_dsl.layout import Layout
 
@@ -30,6 +31,14 @@ class Coordinates:
     row: Axis
     k: Axis  # the axis along which codes are packed
     matrix: tuple[Axis, ...]
+
+    @property
+    def matrices(self) -> Expr:
+        return product(*(axis.extent for axis in self.matrix))
+
+    def of_matrix(self, number: Expr) -> dict[Expr, Expr]:
+        """What the matrix axes are in one matrix."""
+        return dict(zip(self.matrix, split_index(number, [axis.extent for axis in self.matrix])))
 
     def thread_row(self, which: int) -> Axis:
         return Axis(f"row{which}", self.row.extent)
@@ -76,6 +85,13 @@ class Recipe:
     folds: bool = False  # it is exact only for scales in a narrow range, so a request must allow it by `may_fold`
 
     @property
+    def keeps_codes(self) -> bool:
+        """Whether the registers are the stored words themselves."""
+        in_order = [place for code in self.places for place in code] == list(range(THREAD_CODES * self.bits))
+        words = tuple(map(code_word, range(2 * self.bits)))
+        return in_order and self.registers == words
+
+    @property
     def shares_scales(self) -> bool:
         """Whether a thread's two rows have the same `scales`."""
         rows = {self.coordinates.thread_row(which) for which in range(2)}
@@ -93,8 +109,8 @@ class Packing:
     tiles: Layout  # (K tile, N tile, matrix) to the number of a packed tile
 
     @property
-    def bytes(self) -> int:
-        return self.packed_tile_bytes * self.tiles.size
+    def tiles_of_a_matrix(self) -> int:
+        return self.tiles[0].size * self.tiles[1].size
 
     def word_offset(self, half: Any, warp: Any, lane: Any, word: int) -> Any:
         """The byte of a packed tile where a thread's word lies, in integers of any kind. A warp's loads are dense."""

@@ -19,8 +19,8 @@ from garrison_dsl.plan.packing import Packing, Recipe
 from garrison_dsl.plan.tiling import Estimate, Tiling
 
 # How far `prepare` found that the weights' values can be trusted: to suit a short recipe, only to fit the
-# carrier, or not even that.
-Trust = Literal["recipe", "carrier", "nothing"]
+# carrier, or not even that. Nobody checks a B that is not prepared, so its plan must be right for any values.
+Trust = Literal["recipe", "carrier", "nothing", "unchecked"]
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Unpacked(Selected):
 
     @property
     def recipes(self) -> tuple[Recipe, ...]:
-        return tuple(b.recipe for b in self.b_plans if isinstance(b.origin, Prepared))
+        return tuple(b.recipe for b in self.b_plans) if self.tensor_cores else ()
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,10 @@ class Packed(Unpacked):
     @property
     def packings(self) -> tuple[Packing, ...]:
         return tuple(b.packing for b in self.b_plans if isinstance(b.origin, Prepared))
+
+    @property
+    def packs_on_each_call(self) -> bool:
+        return bool(self.packings) and self.request.trust == "unchecked"
 
 
 @dataclass(frozen=True)

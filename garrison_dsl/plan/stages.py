@@ -10,7 +10,7 @@ from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.ir.expr import Expr, constant, op, product
 from garrison_dsl.ir.lowered import Axis, Within
 from garrison_dsl.plan.encoding import Elementwise, Encoding, WideReduction
-from garrison_dsl.plan.operands import Matrices, OperandPlan
+from garrison_dsl.plan.operands import Matrices, OperandPlan, Prepared
 from garrison_dsl.plan.packing import K_TILE, Packing, Recipe
 from garrison_dsl.plan.resources import Parts, Registers, SharedMemory, TensorMemory
 from garrison_dsl.plan.tiling import Tiling
@@ -25,10 +25,15 @@ class MapStage:
     encoding: Encoding
     reduces: WideReduction | None
     runs_per_row: Expr
+    rows_together: int  # neighbouring runs take this many rows in turn, before they move along the row
     runs: Expr
     runs_per_cta: int
     threads_per_run: int
     threads: int
+
+    @property
+    def rows(self) -> Expr:
+        return product(*(axis.extent for axis in self.encoding.elementwise.axes[:-1]))
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class TensorCoreStage(GemmStage):
 
     @property
     def packings(self) -> tuple[Packing, ...]:
-        return tuple(each.b.packing for each in self.products)
+        return tuple(each.b.packing for each in self.products if isinstance(each.b.origin, Prepared))
 
     @property
     def transposed(self) -> bool:

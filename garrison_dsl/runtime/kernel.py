@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Rational
@@ -13,8 +14,10 @@ from garrison_dsl import reference
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir import kernels
+from garrison_dsl.ir.expr import constant
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
+from garrison_dsl.passes.pipeline import with_matrices_fixed
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans
@@ -29,6 +32,7 @@ from garrison_dsl.tensors import Bound, QuantizedTensor, bind_arguments
 from garrison_dsl.tensors.arguments import bind_some
 
 _REMEMBERED_CALLS = 4096
+_LARGE_CALL = 2**28  # products, which take the SIMT kernel some tens of microseconds
 
 
 class Kernel:
@@ -75,6 +79,7 @@ class PreparedKernel:
         self._ir, self._emulated = ir, emulated
         self._open = tuple(argument.name for argument in ir.arguments if argument.name not in given)
         self._calls: dict[tuple[Any, ...], tuple[Call, Values | None]] = {}
+        self._has_warned = False
         self._packs: dict[tuple[Any, ...], Packs] = {}
         self._shared = {name: value for name, value in given.items() if isinstance(value, PreparedTensor)}
         bound = bind_some(ir, {**given, **{name: value._stand_in for name, value in self._shared.items()}})
@@ -146,7 +151,7 @@ class PreparedKernel:
     def _request(self, machine: Machine, sizes: Mapping[str, int]) -> Request:
         fixed = {name: sizes[name] for name in self._ir.sizes if name in self._ir.static_sizes or name in self._sizes}
         expected = {name: sizes.get(name, 1) for name in self._ir.sizes if name not in fixed}
-        return Request(self._ir, machine.target, fixed, expected, self._names, self._numbers)
+        return with_matrices_fixed(Request(self._ir, machine.target, fixed, expected, self._names, self._numbers))
 
     def _packs_for(self, machine: Machine, request: Request) -> Packs:
         key = machine, frozenset(request.sizes.items())
@@ -186,8 +191,16 @@ class PreparedKernel:
         machine, plan = machine_for(bound.device, self._emulated), self._plan(bound, tiling, may_measure=True)
         if machine.is_untried and 0 not in bound.sizes.values():
             check_once(machine, plan)
+        if plan.path == "simt" and plan.request.trust == "unchecked" and not self._has_warned:
+            self._warn_if_large(plan, bound.sizes)
         call = Call(machine, plan, bound.sizes, Format(self._ir.output.tensor.format))
         return call, {**self._values, **self._packs_for(machine, plan.request).values}
+
+    def _warn_if_large(self, plan: Emitted, sizes: Mapping[str, int]) -> None:
+        outputs = constant(plan.row_count * plan.column.extent, sizes)
+        if outputs * sum(constant(gemm.axis.extent) for gemm in plan.gemms) >= _LARGE_CALL:
+            self._has_warned = True
+            warnings.warn(f"'{self._ir.name}' takes the slow SIMT kernel: {plan.rejections[0].why}", stacklevel=4)
 
 
 def _numbers(bound: Bound) -> frozenset[str]:

@@ -56,10 +56,12 @@ class PreparedTensor:
 def pack(machine: Machine, request: Request, values: Values, may_skip_sorting: bool = True) -> Packs:
     plan = plans.packed(request)
     if plan.tensor_cores is None:
-        if plan.path == "simt":
+        if plan.path == "simt" and plan.request.trust != "unchecked":
             _warn(request, f"takes the slow SIMT kernel: {plan.rejections[0].why}")
         return Packs(request)
     preparation = plans.preparation(request)
+    if not preparation.packers:
+        return Packs(request)
     made = {each.key: _allocate(each, machine.device) for each in preparation.results}
     if preparation.group_reader:
         groups = torch.empty_like(made[ORDER])

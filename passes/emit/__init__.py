@@ -13,7 +13,7 @@ from garrison_dsl.ir.text import show, show_all
 from garrison_dsl.ir.types import FLOAT32
 from garrison_dsl.passes.emit.gemms import gemm_launch
 from garrison_dsl.passes.emit.maps import map_launches
-from garrison_dsl.passes.emit.packers import preparation, tensors_of
+from garrison_dsl.passes.emit.packers import packing_launches, preparation, tensors_of
 from garrison_dsl.passes.select.encoding import encoding_of, needs_encoding
 from garrison_dsl.plan.encoding import Elementwise
 from garrison_dsl.plan.launch import Launch, LaunchPlan, Preparation, Scratch
@@ -31,6 +31,8 @@ def run(plan: Scheduled) -> Emitted:
         sequence.temporary(f"encode_let{number}", let)
     if plan.tensor_cores and plan.tensor_cores.pre_pass:
         sequence.temporary("copy_a", plan.tensor_cores.pre_pass)
+    if plan.packs_on_each_call:
+        sequence.add(*packing_launches(plan))
     zeroes_output = sequence.gemm() if plan.gemms else sequence.encode("encode_output", plan.epilogue)
     launches = LaunchPlan(preparation(plan), tuple(sequence.launches), tuple(sequence.workspace), zeroes_output)
     return extend(plan, Emitted, launches=launches)
@@ -76,13 +78,15 @@ class _Sequence:
         self.launches: list[Launch] = []
         self.workspace: list[Scratch] = []
 
+    def add(self, launches: list[Launch], workspace: list[Scratch]) -> None:
+        self.launches += launches
+        self.workspace += workspace
+
     def encode(self, name: str, elementwise: Elementwise) -> bool:
         """Returns whether the tensor must be zeroed first."""
         self.tensors[elementwise.tensor.name] = elementwise.tensor
         encoding = encoding_of(elementwise)
-        launches, tables = map_launches(name, encoding, self.plan.request.target, self.tensors)
-        self.launches += launches
-        self.workspace += tables
+        self.add(*map_launches(name, encoding, self.plan.request.target, self.tensors))
         return encoding.needs_zeroes
 
     def temporary(self, name: str, elementwise: Elementwise) -> None:
@@ -104,8 +108,7 @@ class _Sequence:
 
     def _multiply(self, output: Elementwise) -> None:
         launch, workspace = gemm_launch(self.plan, output, self.tensors)
-        self.launches.append(launch)
-        self.workspace += workspace
+        self.add([launch], workspace)
 
     def _reserve(self, tensor: Tensor, zeroed: bool) -> None:
         for name, stored in Storage(tensor.format, tensor.shape).tensors.items():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from garrison_dsl.ir.expr import Expr, Int, Size, op, product, substitute
 from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.storage import Storage
 from garrison_dsl.passes.emit.signatures import Signature
 from garrison_dsl.passes.schedule import PLANNERS, resources
 from garrison_dsl.passes.select import scatters_columns
@@ -14,7 +16,7 @@ from garrison_dsl.passes.select.operands import routed_for
 from garrison_dsl.plan import work
 from garrison_dsl.plan.encoding import Elementwise
 from garrison_dsl.plan.launch import ORDER, Launch, Scratch, TensorMap
-from garrison_dsl.plan.operands import Stored
+from garrison_dsl.plan.operands import OperandPlan, Stored
 from garrison_dsl.plan.results import Scheduled, TensorCores
 from garrison_dsl.plan.stages import GemmStage, Product, TensorCoreStage
 
@@ -63,7 +65,7 @@ def _tensor_core_stage(plan: Scheduled, cores: TensorCores, template: str, outpu
 def _tensor_core_launch(
     plan: Scheduled, stage: TensorCoreStage, signature: Signature, tensors: Mapping[str, Tensor]
 ) -> tuple[Launch, list[Scratch]]:
-    tiling, a, row_sizes = plan.tiling, stage.a.origin, work.row_sizes(stage)
+    tiling, row_sizes = plan.tiling, work.row_sizes(stage)
     _declare_tensors(stage, signature)
     signature.derive({work.SPLIT_K: Int(tiling.split_k)}, passed=False)
     signature.derive(row_sizes)
@@ -77,18 +79,7 @@ def _tensor_core_launch(
         for size, value in reversed(row_sizes.items()):
             m_tiles = substitute(m_tiles, {size: value})
         grid = op("min", grid, m_tiles * stage.n_tiles * tiling.split_k)
-    tensor_maps: tuple[TensorMap, ...] = ()
-    if isinstance(a, Stored) and a.pitch:
-        element_bytes = stage.a.bits // 8
-        tensor_map = TensorMap(
-            tensor=signature.tensor(a.key),
-            rows=signature.size(work.ROWS),
-            columns=a.length,
-            element_bytes=element_bytes,
-            row_bytes=a.pitch * element_bytes,
-            box_rows=signature.size(work.TILE_ROWS),
-        )
-        tensor_maps = (tensor_map,)
+    tensor_maps = tuple(dict.fromkeys(_tensor_maps(stage, signature, tensors)))
     partials = grid * work.partials_bytes(len(stage.products), tiling) if tiling.split_k > 1 else Int(0)
     workspace = [Scratch(work.PARTIALS, partials)]
     if stage.matrices.kind == "gathered":
@@ -96,6 +87,31 @@ def _tensor_core_launch(
     for scratch in workspace:
         signature.tensor(scratch.key, written=True)
     return signature.launch("gemm", stage, grid, tensor_maps), workspace
+
+
+def _tensor_maps(stage: TensorCoreStage, signature: Signature, tensors: Mapping[str, Tensor]) -> Iterator[TensorMap]:
+    def tensor_map(operand: OperandPlan, origin: Stored, rows: Size, box_rows: Size) -> TensorMap:
+        assert origin.pitch
+        return TensorMap(
+            tensor=signature.tensor(origin.key),
+            rows=signature.size(rows),
+            columns=origin.length,
+            element_bytes=operand.bits // 8,
+            row_bytes=origin.pitch * operand.bits // 8,
+            box_rows=signature.size(box_rows),
+        )
+
+    if isinstance(stage.a.origin, Stored) and stage.a.origin.pitch:
+        yield tensor_map(stage.a, stage.a.origin, work.ROWS, work.TILE_ROWS)
+    for b in (each.b for each in stage.products):
+        if isinstance(b.origin, Stored):
+            name, _, member = b.origin.key.partition(".")
+            stored = Storage(tensors[name].format, tensors[name].shape).tensors[member]
+            elements = product(*stored.shape) * stored.word.bits // b.bits
+            rows, box_rows = Size(f"$rows_of_{b.origin.key}"), Size("$block_n")
+            derived = {rows: simplify(elements // b.origin.length), box_rows: Int(stage.tiling.block_n)}
+            signature.derive(derived, passed=False)
+            yield tensor_map(b, b.origin, rows, box_rows)
 
 
 def _declare_tensors(stage: TensorCoreStage, signature: Signature) -> None:
@@ -108,8 +124,8 @@ def _declare_tensors(stage: TensorCoreStage, signature: Signature) -> None:
     if a.scales:
         signature.read(a.scales.word)
     signature.read(*stage.matrices.selectors)
-    for recipe, packing in zip(stage.recipes, stage.packings):
-        signature.tensor(packing.key)
+    for b, recipe in zip((each.b for each in stage.products), stage.recipes):
+        signature.tensor(b.origin.key if isinstance(b.origin, Stored) else b.packing.key)
         signature.read(*recipe.registers, *(scale for pair in recipe.scales for scale in pair))
     signature.read(stage.output.value, *stage.output.axes)
     if stage.scatters_columns:

@@ -1,36 +1,47 @@
-"""The launches of `prepare`. No tiling enters them."""
+"""The launches that pack B, in `prepare` or on each call. No tiling enters them."""
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Int
+from garrison_dsl.ir.expr import Expr, Int
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
+from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import INT32
 from garrison_dsl.passes.emit.maps import map_launches
 from garrison_dsl.passes.emit.signatures import Signature
 from garrison_dsl.passes.select.encoding import encoding_of
 from garrison_dsl.plan.encoding import Elementwise
 from garrison_dsl.plan.launch import FAULTS, GROUPS, ORDER, Launch, Preparation, Scratch
-from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, WHOLE_OVERFLOWS, Packing, Recipe
+from garrison_dsl.plan.packing import CARRIER_OVERFLOWS, WHOLE_OVERFLOWS
 from garrison_dsl.plan.results import Packed
 from garrison_dsl.plan.stages import PackStage
 
 
 def preparation(plan: Packed) -> Preparation:
-    if not plan.packings:
+    if not plan.packings or plan.packs_on_each_call:
         return Preparation()
     reader = _group_reader(plan)
     scaled_late = any(operand.late for operand in plan.b_operands)
     results = [Scratch(FAULTS, Int(4), zeroed=True)]
     if reader:
         results.append(Scratch(ORDER, plan.b_operands[0].along.extent * 4))
-    results += [Scratch(packing.key, Int(packing.bytes)) for packing in plan.packings]
+    launches, tiles = packing_launches(plan)
     return Preparation(
         group_reader=reader,
-        packers=tuple(_packer(plan, f"pack{n}", *each) for n, each in enumerate(zip(plan.recipes, plan.packings))),
-        results=tuple(results),
+        packers=tuple(launches),
+        results=(*results, *tiles),
         overflow_faults=CARRIER_OVERFLOWS | (WHOLE_OVERFLOWS if scaled_late else 0),
     )
+
+
+def packing_launches(plan: Packed) -> tuple[list[Launch], list[Scratch]]:
+    """A launch for each product, and the memory that it fills."""
+    launches, results = [], []
+    for number, (recipe, packing) in enumerate(zip(plan.recipes, plan.packings)):
+        tiles = simplify(recipe.coordinates.matrices * packing.tiles_of_a_matrix)
+        launches.append(_packer(plan, f"pack{number}", PackStage(recipe, packing), tiles))
+        results.append(Scratch(packing.key, simplify(tiles * packing.packed_tile_bytes)))
+    return launches, results
 
 
 def tensors_of(plan: Packed) -> dict[str, Tensor]:
@@ -51,9 +62,12 @@ def _group_reader(plan: Packed) -> Launch | None:
     return launch
 
 
-def _packer(plan: Packed, name: str, recipe: Recipe, packing: Packing) -> Launch:
-    signature = Signature(tensors_of(plan))
-    signature.read(recipe.code, recipe.faults, *(field.code for field in recipe.group_fields))
-    signature.tensor(packing.key, written=True)
-    signature.tensor(FAULTS, written=True)
-    return signature.launch(name, PackStage(recipe, packing), Int(packing.tiles.size), exact=True)
+def _packer(plan: Packed, name: str, stage: PackStage, tiles: Expr) -> Launch:
+    recipe, signature = stage.recipe, Signature(tensors_of(plan))
+    signature.read(
+        recipe.code, recipe.faults, *(field.code for field in recipe.group_fields), *recipe.coordinates.matrix
+    )
+    signature.tensor(stage.packing.key, written=True)
+    if not plan.packs_on_each_call:
+        signature.tensor(FAULTS, written=True)
+    return signature.launch(name, stage, tiles, exact=True)

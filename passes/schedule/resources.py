@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from garrison_dsl.plan.operands import SWIZZLE_BYTES
+from garrison_dsl.plan.operands import SWIZZLE_BYTES, Stored
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
 from garrison_dsl.plan.resources import TCGEN05_M, Parts, Registers, SharedBuffer, SharedMemory, TensorMemory
 from garrison_dsl.plan.results import Packed, TensorCores
@@ -25,6 +25,10 @@ def shared_memory(plan: Packed, tiling: Tiling) -> SharedMemory:
     box = SWIZZLE_BYTES * 8 // a.bits  # the elements along K in a TMA box
     boxes = max(K_TILE // box, 1)
     buffers = [SharedBuffer("a_smem", (stages, boxes, tiling.block_m, box), a.smem_dtype, a.bits, _SWIZZLE_ALIGNMENT)]
+    for number, b in enumerate(plan.b_plans):
+        if isinstance(b.origin, Stored):
+            shape = stages, boxes, tiling.block_n, box
+            buffers.append(SharedBuffer(f"b_stored{number}", shape, b.smem_dtype, b.bits, _SWIZZLE_ALIGNMENT))
     if cores.instruction.uses_tensor_memory:
         # Each warpgroup decodes into one of its two tiles while the tensor core reads the other.
         b, owners = plan.b_plans[0], (tiling.warpgroups, 2, products)

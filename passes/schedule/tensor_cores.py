@@ -28,7 +28,7 @@ FEWEST_STAGES, QUEUE_US = 4, 0.9  # beyond the fewest, a pipeline has as many st
 
 
 class TensorCorePlanner(Planner):
-    summary = "prepared weights, decoded in registers, on tensor cores"
+    summary = "B is decoded in registers, and multiplied on tensor cores"
 
     def candidates(self, plan: Packed) -> Scheduled:
         cores, pins = resources.cores_of(plan), pins_of(plan)
@@ -116,9 +116,7 @@ def _stages(plan: Packed, tiling: Tiling) -> int:
 def _useful_stages(plan: Packed, tiling: Tiling) -> int:
     """With more weights in flight than DRAM's latency calls for, some CTAs starve the others and all end late."""
     target = plan.request.target
-    in_flight = (
-        tiling.ctas_per_sm * tiling.block_n // PACKED_ROWS * sum(packing.packed_tile_bytes for packing in plan.packings)
-    )
+    in_flight = tiling.ctas_per_sm * tiling.block_n // PACKED_ROWS * sum(b.tile_bytes for b in plan.b_plans)
     enough = FEWEST_STAGES + int(QUEUE_US * target.dram_bytes_per_us / target.sm_count / in_flight)
     return max(min(enough, MOST_STAGES) if tiling.block_m <= 64 else MOST_STAGES, 3 * tiling.k_slices)
 

@@ -126,12 +126,7 @@ def _fused_encoding(plan: Factored) -> Encoding | None:
 
 
 def _check_operands(plan: Factored) -> None:
-    request, needed = plan.request, weight_names(plan)
-    if computed := needed - {argument.name for argument in request.kernel.arguments}:
-        raise Unfit(f"the B operand reads '{min(computed)}', which is computed on each call and so cannot be packed")
-    if missing := sorted(needed - request.prepared):
-        call = ", ".join(f"{name}={name}" for name in missing)
-        raise Unfit(f"'{missing[0]}' is not prepared, so it is read as stored; kernel.prepare({call}) packs it")
+    request = plan.request
     if request.too_large:
         raise Unfit(request.too_large)
     if request.trust == "nothing":

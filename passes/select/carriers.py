@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import BlockScale, Carrier, Instruction
-from garrison_dsl.ir.expr import Expr, Int, constant, op
+from garrison_dsl.ir.expr import Expr, constant, op
 from garrison_dsl.ir.lowered import Guarded, Slot
 from garrison_dsl.ir.numbers import contains_type
 from garrison_dsl.ir.simplify import group_size
@@ -83,32 +83,42 @@ def _unit(plan: Factored, operand: Operand, carrier: Carrier) -> float | None:
         return exact_unit(operand, carrier)
     # A carrier below a byte is stored as its own codes. It takes no zero point, and must not make the weights larger.
     is_plain = operand.form and operand.form.zero is None and Joined(operand.codes).bits >= carrier.bits
-    return exact_unit(operand, carrier) if is_plain and plan.request.trust == "recipe" else None
+    trust, values = plan.request.trust, core_values(operand) or ()
+    is_trusted = trust == "recipe" or (trust == "unchecked" and all(map(math.isfinite, values)))
+    return exact_unit(operand, carrier) if is_plain and is_trusted else None
 
 
 def _inner_scales(plan: Factored) -> list[tuple[Expr, int]]:
-    """The scales that vary along K, each with its group size within a K tile."""
     a = plan.a_operands[0]
-    scales = []
-    if plan.b_operands[0].along == plan.column:
+    scales = [scale for b in plan.b_operands for scale in _promotable_scales(plan, b)]
+    if a.form and a.form.zero is not None:
+        raise _added(a.form.zero)
+    return _promotable_scales(plan, a) + scales
+
+
+def _promotable_scales(plan: Factored, operand: Operand) -> list[tuple[Expr, int]]:
+    """The scales that vary along K, each with its group size within a K tile."""
+    form = operand.form
+    if operand.along == plan.column:
         raise Unfit("the B operand's scales are shared along N, not along K")
-    for operand in (a, *plan.b_operands):
-        form = operand.form
-        if form is None or core_values(operand) is None:
-            raise Unfit("the B operand has no core of at most 8 bits")
-        if form.offset is not None or (operand is a and form.zero is not None):
-            raise Unfit(
-                f"{show(form.offset or form.zero or Int(0))} is added, so it cannot be applied to partial accumulators"
-            )
-        if form.zero is not None and group_size(form.zero, operand.along) % 16:
-            raise Unfit(f"the zero point {show(form.zero)} changes within a register")
-        scales += [(scale, math.gcd(group_size(scale, operand.along), K_TILE)) for scale in form.scales]
-    return scales
+    if form is None or core_values(operand) is None:
+        raise Unfit("the B operand has no core of at most 8 bits")
+    if form.offset is not None:
+        raise _added(form.offset)
+    if form.zero is not None and group_size(form.zero, operand.along) % 16:
+        raise Unfit(f"the zero point {show(form.zero)} changes within a register")
+    return [(scale, math.gcd(group_size(scale, operand.along), K_TILE)) for scale in form.scales]
+
+
+def _added(term: Expr) -> Unfit:
+    return Unfit(f"{show(term)} is added, so it cannot be applied to partial accumulators")
 
 
 def _why_not_native(plan: Factored, block: BlockScale) -> str | None:
-    if plan.request.trust != "recipe":
+    if plan.request.trust == "carrier":
         return "some prepared scales are negative or not finite"
+    if plan.request.trust == "unchecked" and block.type.signed:
+        return "it ignores a scale's sign, and only `prepare` checks that no scale of B is negative"
     for operand in (plan.a_operands[0], *plan.b_operands):
         match operand.form.scales if operand.form else ():
             case ():
@@ -150,7 +160,22 @@ def _wide(plan: Factored) -> Choice:
     if carrier == FLOAT16 and not _fits_float16(a):
         raise Unfit(f"the A operand {show(a.value)} could overflow float16, which a plain argument requires")
     offered = plan.request.target.instructions
-    return Choice(next(each for each in offered if each.a_type == carrier), a.value)
+    choice = Choice(next(each for each in offered if each.a_type == carrier), a.value)
+    if carrier == FLOAT16 and plan.request.trust == "unchecked" and not all(map(_fits_float16, plan.b_operands)):
+        return _with_promoted_scales(plan, choice)
+    return choice
+
+
+def _with_promoted_scales(plan: Factored, choice: Choice) -> Choice:
+    """Nobody has checked that B's scales keep it within float16, so only its core travels in the carrier."""
+    instruction = choice.instruction
+    try:
+        scales = [scale for b in plan.b_operands for scale in _promotable_scales(plan, b)]
+        if not all(exact_unit(b, instruction.a_type) == 1 for b in plan.b_operands):
+            raise Unfit("its core is not exact in float16")
+        return replace(choice, promotion=_promotion(instruction, scales, constant(plan.gemms[0].axis.extent)))
+    except Unfit as unfit:
+        raise Unfit(f"B could overflow float16, which only `prepare` can rule out, and {unfit}") from None
 
 
 def _plain_factors(operand: Operand) -> Iterator[Slot]:
@@ -161,9 +186,12 @@ def _plain_factors(operand: Operand) -> Iterator[Slot]:
             yield factor
 
 
-def _fits_float16(a: Operand) -> bool:
-    if isinstance(a.value, Slot):
-        return contains_type(FLOAT16, a.value.type)
-    values = core_values(a)
-    bare = a.form is not None and a.form.core == a.value
-    return bare and values is not None and max(map(abs, finite(values))) <= FLOAT16.largest
+def _fits_float16(operand: Operand) -> bool:
+    """Whether no codes at all can make a finite value too large."""
+    if isinstance(operand.value, Slot) and not operand.late:
+        return contains_type(FLOAT16, operand.value.type)
+    form, values = operand.form, core_values(operand)
+    if form is None or values is None:
+        return False
+    is_bare = form.core == operand.value and not operand.late
+    return is_bare and max(map(abs, finite(values))) <= FLOAT16.largest

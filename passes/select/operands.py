@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Carrier, Instruction
@@ -15,6 +16,7 @@ from garrison_dsl.ir.numbers import nearest_code
 from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import E2M1, FLOAT32, ElementType
+from garrison_dsl.language.sizes import sizes_in
 from garrison_dsl.plan.encoding import Elementwise
 from garrison_dsl.plan.operands import CHUNK_BYTES, Computed, Matrices, OperandPlan, Prepared, RowScales, Stored
 from garrison_dsl.plan.packing import K_TILE
@@ -28,7 +30,8 @@ class Unfit(Exception):
     """A faster kernel or instruction cannot be used. The message says why, for `explain`."""
 
 
-def find_matrices(plan: Factored) -> Matrices:
+def selectors_of(plan: Factored) -> list[Within]:
+    """The subscripts of B that depend on the row."""
     rows = {axis.name for axis in plan.rows}
     selectors: list[Within] = []
     for operand in plan.b_operands:
@@ -40,13 +43,33 @@ def find_matrices(plan: Factored) -> Matrices:
         if operand is not plan.b_operands[0] and found != selectors:
             raise Unfit("the sums choose their matrices differently")
         selectors = found
+    return selectors
+
+
+def is_grouped(plan: Factored, selectors: list[Within]) -> bool:
+    """Whether neighbouring rows can meet different matrices."""
+    return any(plan.rows[-1].name in each.indices for each in selectors)
+
+
+def grouped_counts(plan: Factored) -> set[str]:
+    """The sizes that count a grouped GEMM's matrices, and not its rows too. Its table of groups needs them fixed."""
+    with suppress(Unfit):
+        if is_grouped(plan, selectors := selectors_of(plan)):
+            return {*sizes_in(*(each.size for each in selectors))} - {*sizes_in(plan.row_count)}
+    return set()
+
+
+def find_matrices(plan: Factored) -> Matrices:
+    selectors = selectors_of(plan)
     if not selectors:
         return Matrices("flat")
-    if not all(isinstance(each.size, Int) and each.size.value for each in selectors):
-        raise Unfit(f"{show(selectors[0])} chooses among matrices whose number is zero or not fixed")
-    last_used = max(number for number, axis in enumerate(plan.rows) if any(axis.name in s.indices for s in selectors))
-    if last_used < len(plan.rows) - 1:
-        return Matrices("batched", tuple(selectors), batch_axes=last_used + 1)
+    if any(each.size == Int(0) for each in selectors):
+        raise Unfit(f"{show(selectors[0])} has no matrices to choose from")
+    if not is_grouped(plan, selectors):
+        used = [number for number, axis in enumerate(plan.rows) if any(axis.name in s.indices for s in selectors)]
+        return Matrices("batched", tuple(selectors), batch_axes=max(used) + 1)
+    if not all(isinstance(each.size, Int) for each in selectors):
+        raise Unfit(f"{show(selectors[0])} chooses among matrices whose number is not fixed")
     matrices = Matrices("gathered", tuple(selectors))
     match selectors, plan.rows:
         case [Within(Segment(offsets, position))], (row,) if position == row:
@@ -67,7 +90,8 @@ def prepared_plan(plan: Factored, operand: Operand, instruction: Instruction, un
     copy = "bulk copy" if plan.request.target.has_tma else "cp.async"
     route = "through registers" if instruction.reads_a_from_registers else "through registers to shared memory"
     dtype = _semantic_type(plan, operand.value)
-    return OperandPlan(Prepared(unit), dtype, copy, instruction.a_type, instruction.bits, route)
+    origin = Prepared(unit, on_each_call=plan.request.trust == "unchecked")
+    return OperandPlan(origin, dtype, copy, instruction.a_type, instruction.bits, route)
 
 
 def activation_plan(
@@ -86,7 +110,7 @@ def activation_plan(
         scales=_row_scales(operand, instruction, scales),
     )
     computed = routed_for(computed, instruction)
-    start, chunk = _dense_start(plan, value, carrier, axis), computed.chunk_values
+    start, chunk = dense_start(plan, value, carrier, axis), computed.chunk_values
     pre_pass = None
     keeps_its_bits = carrier.bits == instruction.bits or carrier == E2M1
     if isinstance(value, Slot) and start is not None and length % chunk == 0 and keeps_its_bits:
@@ -151,7 +175,7 @@ def _row_scales(operand: Operand, instruction: Instruction, scales: tuple[Expr, 
     return RowScales(codes, instruction.k_per_scale_word, "uint32", instruction.uses_tensor_memory)
 
 
-def _dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:
+def dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Expr | None:
     """The element at which a row starts, if the row is an aligned, dense run of the carrier type."""
     if not isinstance(value, Slot) or value.type != carrier:
         return None

@@ -74,6 +74,8 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
     builder = RecipeBuilder(renamed, coordinates, cores.instruction, unit, cores.promotion)
     if cores.folds_scales:
         recipe = builder.folded()
+    elif plan.request.trust == "unchecked":
+        recipe = builder.for_any_values()
     else:
         recipe = builder.build(short=plan.request.trust == "recipe", may_fold=plan.request.may_fold)
 
@@ -88,7 +90,7 @@ def _recipe(plan: Selected, cores: TensorCores, number: int, unit: float) -> Rec
         scales = [substitute(late, {coordinates.row: coordinates.thread_row(which)}) for which in range(2)]
         registers = tuple(times_in_float32(each, scales[i % 2], carrier) for i, each in enumerate(recipe.registers))
         recipe = replace(recipe, registers=registers, roundings=recipe.roundings + 1, cost=recipe.cost + 5)
-    return recipe
+    return replace(recipe, faults=Int(0)) if plan.request.trust == "unchecked" else recipe
 
 
 def _renamed(operand: Operand, k: Axis, rename: Callable[[Expr], Expr]) -> Operand:

@@ -69,7 +69,24 @@ class RecipeBuilder:
                 if may_fold and form.scales and form.zero is None and form.offset is None:
                     return self._centred(form, scaled, recipe) or recipe
                 return recipe
-        return self._dense() if stored_bits(self.operand) == CARRIER_BITS else self._plain()
+        return self._dense(self.operand.value) if stored_bits(self.operand) == CARRIER_BITS else self._plain()
+
+    def for_any_values(self) -> Recipe:
+        """The shortest recipe that needs no check. A decoder alone is right for every code that it was derived from."""
+        form, values = self.operand.form, core_values(self.operand)
+        if form is None or values is None or form.offset is not None:
+            return self.build(short=False, may_fold=False)
+        is_finite = all(map(math.isfinite, values))
+        if self._leaves_scales_out or not form.scales:
+            is_carrier = isinstance(form.core, Slot) and form.core.type == self.carrier and form.zero is None
+            return self._dense(form.core) if is_carrier else self.build(short=is_finite, may_fold=False)
+        is_simple = is_finite and len(form.scales) == 1 and _zero_is_exact(form, values, self.carrier)
+        decoder = find_decoder(values, self.carrier, form.zero is not None) if is_simple else None
+        return self._scaled_as_it_is(form, decoder) if decoder else self.build(short=False, may_fold=False)
+
+    @property
+    def _leaves_scales_out(self) -> bool:
+        return self.carrier.bits <= 8 or self.promotion is not None
 
     def folded(self) -> Recipe:
         """The recipe that folds power-of-two scales into an FP8 carrier."""
@@ -91,14 +108,14 @@ class RecipeBuilder:
         recipe = decoder and replace(self)._short(form, values, decoder)
         return replace(recipe, folds=True) if recipe and recipe.cost < rival.cost else None
 
-    def _dense(self) -> Recipe:
-        """The codes take 16 bits or more, so `prepare` stores the carrier's own values."""
-        decoder, value = identity(self.carrier), self.operand.value
+    def _dense(self, value: Expr) -> Recipe:
+        """Stores the carrier's own values, which suits codes that take as many bits or more."""
+        decoder = identity(self.carrier)
         if isinstance(value, Slot) and value.type == self.carrier:
             kind, code, roundings = "stored in the carrier", Code(value, self.carrier), 0
         else:
             code = Call(f"to_{self.carrier}", (_as_real(value),), "int32", high=0xFFFF, low=0)
-            kind, roundings = "decoded when prepared", 1
+            kind, roundings = "decoded when packed", 1
         faults = self._overflows(value)
         return self._recipe(kind, code, decoder.extraction.places, decoder.registers, 1.0, faults, roundings)
 
@@ -106,7 +123,7 @@ class RecipeBuilder:
         """The recipe for any expression at all: it computes each element in float32, and rounds it to the carrier."""
         codes, lanes = Joined(self.operand.codes), 32 // self.carrier.bits
         carried, form = self.operand.value, self.operand.form
-        if self.carrier.bits == 8 and form:
+        if self._leaves_scales_out and form:
             carried = op("*", _less_zero(form), 1 / self.unit)
 
         def element(number: int, lane: int) -> Expr:
@@ -121,6 +138,32 @@ class RecipeBuilder:
         roundings = 1 if self.carrier.bits == 16 else 0  # a narrow carrier holds the core exactly
         return self._recipe("float32", codes.code, places, registers, self.unit, self._overflows(carried), roundings)
 
+    def _scaled_as_it_is(self, form: Form, decoder: Decoder) -> Recipe:
+        """A decoder, and then a scale of any size. Unlike in `_short`, the scale does not make up the decoder's gap."""
+        carrier, (scale,) = self.carrier, form.scales
+        multiply = f"mul_{PTX_NAMES[carrier]}x2"
+
+        def register(number: int) -> Expr:
+            core, (k, which) = self._unbiased(form, decoder, number), self._place(number)
+            if decoder.gap:
+                core = word(multiply, core, repeat(nearest_code(carrier, 2.0**decoder.gap), 16))
+            scales = [_as_real(self.group_fields.value(scale, k, each)) for each in range(2)]
+            if isinstance(scale, Slot) and contains_type(carrier, scale.type):
+                return word(multiply, core, word("splat", _pack(scales, carrier), which))
+            return times_in_float32(core, scales[which], carrier)
+
+        registers, roundings = self._each(register), 1 if decoder.exact else 2
+        places = decoder.extraction.places
+        return self._recipe(decoder.kind, self._recoded(decoder), places, registers, 1.0, Int(0), roundings)
+
+    def _recoded(self, decoder: Decoder) -> Expr:
+        """The code that the decoder wants for an element."""
+        codes, recode = Joined(self.operand.codes), decoder.recode
+        count = 1 << codes.bits
+        if recode and recode == tuple((code + recode[0]) % count for code in range(count)):
+            return (codes.code + recode[0]) % count
+        return Round(UINT8, _look_up(recode, codes.code))
+
     def _short(self, form: Form, values: tuple[float, ...], decoder: Decoder) -> Recipe:
         """A decoder, then the zero point, and in a 16-bit carrier the scale and the offset too.
 
@@ -128,7 +171,7 @@ class RecipeBuilder:
         that the packing kernel compares with the format's `decode` for every element.
         """
         carrier, joined = self.carrier, Joined(self.operand.codes).code
-        code = joined if decoder.recode == tuple(range(len(values))) else Round(UINT8, _look_up(decoder.recode, joined))
+        code = self._recoded(decoder)
         registers = self._each(lambda number: self._unbiased(form, decoder, number))
         # A code that stands for NaN or infinity is held as 0, so it never matches.
         held = _look_up(
@@ -136,7 +179,7 @@ class RecipeBuilder:
         )
         held = held if form.zero is None else op("-", held, form.zero)
         scale = product(*map(_as_real, form.scales)) if form.scales else Real(1.0)
-        if carrier.bits <= 8 or isinstance(carrier, IntType):
+        if self._leaves_scales_out:
             multiplier = self.unit * 2.0**decoder.gap
             matches = self._matches(product(held, Real(multiplier), scale), 2.0**-20, 0.0)
             matches = matches * op(">=", scale, 0.0) if self.instruction.scale else matches
@@ -144,6 +187,7 @@ class RecipeBuilder:
                 decoder.kind, code, decoder.extraction.places, registers, multiplier, _unless(matches), 0
             )
 
+        assert isinstance(carrier, FloatType)
         left_out = gap_left_out(decoder.gap, form, carrier)
         scales, held_scale, exact_scale = self._pairs(scale, decoder.gap - left_out, carrier)
         result = op("*", held, held_scale)

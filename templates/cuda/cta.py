@@ -29,7 +29,7 @@ class Cta:
     tid: Index
     warp: Index
     lane: Index
-    a_map: PrimExpr | None  # A's tensor map, if TMA loads it
+    tensor_maps: dict[str, PrimExpr]  # by the key of the tensor that TMA loads
     k_slice: Index = 0
     warpgroup: Index = 0
     warp_in_group: Index = 0
@@ -38,8 +38,9 @@ class Cta:
     def enter(scope: Scope, stage: TensorCoreStage, block: Index, tid: Index) -> Cta:
         scope.headers.append("garrison/fixup.h")
         warp = warp_uniform("warp", tid // WARP)
-        a_map = next((_tensor_map(scope, each) for each in scope.program.tensor_maps), None)
-        return Cta(scope, stage, scope.place(stage.smem), block, tid, warp, let("lane", tid % WARP), a_map)
+        keys = {each.name: each.key for each in scope.program.parameters}
+        tensor_maps = {keys[each.tensor]: _tensor_map(scope, each) for each in scope.program.tensor_maps}
+        return Cta(scope, stage, scope.place(stage.smem), block, tid, warp, let("lane", tid % WARP), tensor_maps)
 
     def as_producer(self) -> Cta:
         warp = let("producer", self.warp - self.tiling.consumers // WARP) if self.stage.producer_warps > 1 else 0
@@ -71,9 +72,9 @@ class Cta:
         """About how many a consumer has beside its accumulators, outside the main loop."""
         return self.stage.registers.consumer - self.stage.accumulators - _BOOKKEEPING_REGISTERS
 
-    def acc_index(self, tile: Index, band: Index, column: Index = 0, row: Index = 0) -> Index:
-        """A thread holds two columns of an MMA tile, and two rows of each band of eight."""
-        return tile * (self.tiling.block_m // 2) + band * 4 + column * 2 + row
+    def acc_index(self, tile: Index, n8: Index, column: Index = 0, row: Index = 0) -> Index:
+        """A thread holds two columns of an MMA tile, and two rows of each n8 block of eight."""
+        return tile * (self.tiling.block_m // 2) + n8 * 4 + column * 2 + row
 
     def a_chunk(self, stage: Index, box: Index, row: Index, chunk: Index, swizzle: Index = 0) -> BufferLoad:
         """The start of 16 bytes of A. A thread's own access passes its row, modulo 8, as the `swizzle`."""
@@ -88,7 +89,9 @@ def _tensor_map(scope: Scope, matrix: TensorMap) -> PrimExpr:
     box, steps = (SWIZZLE_BYTES // matrix.element_bytes, by_name[matrix.box_rows]), (1, 1)
     unsigned, rank, modes = matrix.element_bytes - 1, 2, (0, 3, 2, 0)  # as `GqKernel::describe` names them
     tensor = by_name[matrix.tensor].data
-    return let("a_map", T.create_tma_descriptor(unsigned, rank, tensor, *shape, *strides, *box, *steps, *modes))
+    return let(
+        f"{matrix.tensor}_map", T.create_tma_descriptor(unsigned, rank, tensor, *shape, *strides, *box, *steps, *modes)
+    )
 
 
 def warp_uniform(name: str, value: Index) -> Index:

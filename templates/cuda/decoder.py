@@ -1,16 +1,16 @@
-"""From a stage's packed tiles to fragments of the carrier, by the plan's recipes."""
+"""From a stage's tiles of B to fragments of the carrier, by the plan's recipes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from garrison_dsl.ir.addresses import split_index
 from garrison_dsl.ir.expr import Expr, op, substitute, walk
 from garrison_dsl.ir.lowered import Register, word
+from garrison_dsl.plan.operands import Stored
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, WARP_ROWS, code_word, group_word
 from garrison_dsl.templates.compat import BufferLoad, PrimExpr, T
 from garrison_dsl.templates.cuda import ptx
-from garrison_dsl.templates.cuda.cta import Cta
+from garrison_dsl.templates.cuda.cta import BOX_CHUNKS, INSTRUCTION_CHUNKS, Cta
 from garrison_dsl.templates.cuda.scheduler import WorkUnit
 from garrison_dsl.templates.declarations import Index, let, local
 
@@ -106,9 +106,39 @@ class Decoder:
         warp: Index,
         lane: Index,
     ) -> list[Expr]:
-        """Load the words of a packed tile that these expressions of a recipe use, and put them in their place."""
+        """Load the words of B that these expressions of a recipe use, and put them in their place."""
+        scope, recipe, used = self.scope, self.stage.recipes[product], set(walk(*exprs))
+        read = self._stored_words if isinstance(self.stage.products[product].b.origin, Stored) else self._packed_words
+        known, axes = read(used, stage, product, packed, warp, lane), recipe.coordinates
+        known.update(axes.of_matrix(scope.below(unit.rows.matrix, self.stage.matrices.count)))
+        first_row = scope.symbol(row_block * PACKED_ROWS + warp * WARP_ROWS + lane // 4 * 2, 2**31 - 2)
+        known.update((axes.thread_row(which), op("min", first_row + which, axes.row.extent - 1)) for which in range(2))
+        return [substitute(expr, known) for expr in exprs]
+
+    def _stored_words(
+        self, used: set[Expr], stage: Index, product: int, packed: Index, warp: Index, lane: Index
+    ) -> dict[Expr, Expr]:
+        """A thread wants rows 2g and 2g + 1, but eight even rows would meet in four of the swizzle's eight places.
+
+        So ldmatrix brings the upper half of the warp its odd rows first, and those threads swap their registers.
+        """
+        tiles, b, known = self.cta.smem[f"b_stored{product}"], self.stage.products[product].b, dict[Expr, Expr]()
+        row = lane % 8 * 2 + (lane // 8 + lane // 4) % 2
+        for step in range(self.steps):
+            words = [code_word(4 * step + register) for register in range(4)]
+            if used.intersection(words):
+                box, chunk = divmod(step * INSTRUCTION_CHUNKS, BOX_CHUNKS)
+                column, codes = ((chunk + lane // 16) ^ (row % 8)) * b.chunk_values, local("codes", (4,), "uint32")
+                ptx.ldmatrix_x4(codes[0], tiles[stage, box, packed * PACKED_ROWS + warp * WARP_ROWS + row, column])
+                for register, each in enumerate(words):
+                    known[each] = self.scope.symbol(T.Select(lane < 16, codes[register], codes[register ^ 1]))
+        return known
+
+    def _packed_words(
+        self, used: set[Expr], stage: Index, product: int, packed: Index, warp: Index, lane: Index
+    ) -> dict[Expr, Expr]:
         scope, recipe, packing = self.scope, self.stage.recipes[product], self.stage.packings[product]
-        used, known, tiles = set(walk(*exprs)), dict[Expr, Expr](), self.cta.smem[f"b_packed{product}"]
+        known, tiles = dict[Expr, Expr](), self.cta.smem[f"b_packed{product}"]
 
         def load(name: str, words: list[Register], source: BufferLoad, size: int) -> None:
             array = local(name, (len(words),), "uint32")
@@ -135,11 +165,7 @@ class Decoder:
             if self._pair_table is not None and pair in used:
                 codes = substitute(recipe.nibbles[number // 4], known)
                 known[pair] = word("look_up_pair", codes, number % 4, self._pair_table)
-        axes, matrix = recipe.coordinates, scope.below(unit.rows.matrix, self.stage.matrices.count)
-        known.update(zip(axes.matrix, split_index(matrix, [axis.extent for axis in axes.matrix])))
-        first_row = scope.symbol(row_block * PACKED_ROWS + warp * WARP_ROWS + lane // 4 * 2, 2**31 - 2)
-        known.update((axes.thread_row(which), op("min", first_row + which, axes.row.extent - 1)) for which in range(2))
-        return [substitute(expr, known) for expr in exprs]
+        return known
 
 
 def _transposed(registers: list[Expr]) -> list[Expr]:

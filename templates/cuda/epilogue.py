@@ -69,25 +69,25 @@ class Epilogue:
 
     @T.inline
     def _encode(self, encoding: Encoding) -> None:
-        """A band of rows at a time goes through shared memory, where teams of threads find whole runs."""
-        out_smem, threads, team = self.cta.smem["out_smem"], self.tiling.slice_threads, encoding.threads_per_run
+        """A slab of rows at a time goes through shared memory, where neighbouring threads find whole runs."""
+        out_smem, threads, per_run = self.cta.smem["out_smem"], self.tiling.slice_threads, encoding.threads_per_run
         height, runs = int(out_smem.shape[0]), self.tiling.block_n // constant(encoding.run)
-        for band in T.unroll(self.tiling.block_m // height):
-            if band * height < self.rows.count:
+        for slab in T.unroll(self.tiling.block_m // height):
+            if slab * height < self.rows.count:
                 for number in T.unroll(height // 4):
-                    in_tile = band * (height // 4) + number
+                    in_tile = slab * (height // 4) + number
                     for offset, value in list(zip(self.offsets, self._outputs(in_tile, self._find_row(in_tile)))):
                         out_smem[self._row_offset(number), offset] = value
                 ptx.bar_sync(ptx.FIRST_K_SLICE, threads)
-                for trip in T.serial(-(-height * runs * team // threads)):
+                for trip in T.serial(-(-height * runs * per_run // threads)):
                     item = trip * threads + self.cta.tid
-                    if item < height * runs * team:
-                        line = item // team // runs
+                    if item < height * runs * per_run:
+                        line = item // per_run // runs
                         run = T.min(
-                            self.unit.n_tile * runs + item // team % runs, (self.n - 1) // constant(encoding.run)
+                            self.unit.n_tile * runs + item // per_run % runs, (self.n - 1) // constant(encoding.run)
                         )
-                        encoder = self._encoder(encoding, band * height + line, line, run, item % team)
-                        encoder.encode(band * height + line < self.rows.count)
+                        encoder = self._encoder(encoding, slab * height + line, line, run, item % per_run)
+                        encoder.encode(slab * height + line < self.rows.count)
                 ptx.bar_sync(ptx.FIRST_K_SLICE, threads)
 
     @T.inline

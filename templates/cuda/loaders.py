@@ -63,12 +63,11 @@ class Loader:
 
 
 class TmaLoader(Loader):
-    """One elected thread issues bulk copies of B's packed tiles, and A's boxes if it has a tensor map."""
+    """One elected thread issues bulk copies of packed tiles, and the boxes of the operands that have tensor maps."""
 
     def __init__(self, cta: Cta, row_map: RowMap, pipeline: Pipeline) -> None:
         super().__init__(cta, row_map, pipeline)
         self.box = SWIZZLE_BYTES * 8 // self.a.bits
-        self.boxes = K_TILE // self.box if self.a.copy == "TMA" else 0
 
     @staticmethod
     def arrivals(stage: TensorCoreStage) -> int:
@@ -83,15 +82,29 @@ class TmaLoader(Loader):
                 for number, tile, packing, byte in list(self._packed_tiles(unit, k_tile)):
                     source = self.scope.tensor(packing.key), self.scope.evaluate(byte), packing.packed_tile_bytes
                     ptx.cp_async_bulk(self._b_packed(number, stage, tile), *source, self.full[stage])
-                for box in tuple(range(self.boxes)):
-                    corner = k_tile * K_TILE + box * self.box, unit.rows.first
-                    ptx.cp_async_bulk_tensor(
-                        self.cta.a_chunk(stage, box, 0, 0), self.cta.a_map, *corner, self.full[stage]
-                    )
+                for box in list(self._boxes(unit, stage, k_tile)):
+                    ptx.cp_async_bulk_tensor(*box, self.full[stage])
+
+    def _boxes(self, unit: WorkUnit, stage: Index, k_tile: Index) -> Iterator[tuple[Any, ...]]:
+        """Where each box goes, and the tensor map, column and row that it comes from."""
+        maps = self.cta.tensor_maps
+        columns = [k_tile * K_TILE + first for first in range(0, K_TILE, self.box)]
+        if isinstance(self.a.origin, Stored) and self.a.copy == "TMA":
+            for box, column in enumerate(columns):
+                yield self.cta.a_chunk(stage, box, 0, 0), maps[self.a.origin.key], column, unit.rows.first
+        for number, each in enumerate(self.stage.products):
+            if isinstance(origin := each.b.origin, Stored):
+                axes = each.b.recipe.coordinates
+                places = axes.of_matrix(self.scope.below(unit.rows.matrix, self.stage.matrices.count))
+                first = self.scope.count(self.scope.at(origin.start, {**places, axes.row: 0}) // origin.length)
+                row = let("b_row", first + unit.n_tile * self.cta.tiling.block_n)
+                for box, column in enumerate(columns):
+                    yield self.cta.smem[f"b_stored{number}"][stage, box, 0, 0], maps[origin.key], column, row
 
     def _tx_bytes(self) -> Index:
-        packed = sum(packing.packed_tile_bytes for packing in self.stage.packings)
-        return self.row_map.height * (self.boxes * SWIZZLE_BYTES) + packed * self.cta.tiling.block_n // PACKED_ROWS
+        a_bytes = K_TILE // self.box * SWIZZLE_BYTES if self.a.copy == "TMA" else 0
+        b_bytes = sum(each.b.tile_bytes for each in self.stage.products) * self.cta.tiling.block_n // PACKED_ROWS
+        return self.row_map.height * a_bytes + b_bytes
 
 
 class RowLoader(Loader):

@@ -43,20 +43,20 @@ class MmaSync(Mma):
         cta, a, lane, scaled = self.cta, self.stage.a, self.cta.lane, self.instruction.scale is not None
         b_scales = {step: self._b_scales(unit, stage, step) for step in run if scaled}
         for pair in sorted({step // 2 for step in run}):
-            for band in T.unroll(self.tiling.block_m // 8):
+            for n8 in T.unroll(self.tiling.block_m // 8):
                 a_frag = cta.scope.fragment("a_frag", (2, 2), a.mma_dtype, a.bits)
                 load = ptx.ldmatrix_x4_b4x16_p64 if a.smem_dtype == FP4_UNPACKED else ptx.ldmatrix_x4
                 load(
                     a_frag[0, 0, 0],
-                    cta.a_chunk(stage, pair // 2, band * 8 + lane % 8, lane // 8 + pair % 2 * 4, lane % 8),
+                    cta.a_chunk(stage, pair // 2, n8 * 8 + lane % 8, lane // 8 + pair % 2 * 4, lane % 8),
                 )
                 for step in [each for each in run if each // 2 == pair]:
-                    a_scales = self._a_scales(stage, step, band, a_frag) if scaled else None
+                    a_scales = self._a_scales(stage, step, n8, a_frag) if scaled else None
                     for tile in T.unroll(self.stage.mma_tiles):
                         scales = (b_scales[step][tile], a_scales) if scaled else ()
                         b_frag = self.decoder.b_frag
                         self.mma(
-                            self.sums[cta.acc_index(tile, band)],
+                            self.sums[cta.acc_index(tile, n8)],
                             b_frag[tile, step, 0, 0],
                             a_frag[step % 2, 0, 0],
                             *scales,
@@ -74,10 +74,10 @@ class MmaSync(Mma):
         return b_scales
 
     @T.inline
-    def _a_scales(self, stage: Index, step: int, band: Index, a_frag: Buffer) -> PrimExpr:
+    def _a_scales(self, stage: Index, step: int, n8: Index, a_frag: Buffer) -> PrimExpr:
         """The instruction ignores a scale's sign, so a negative one is moved onto the FP4 codes that it covers."""
         lane = self.cta.lane
-        scales = self.cta.smem["a_scales"][stage, step, band * 8 + lane // 4]
+        scales = self.cta.smem["a_scales"][stage, step, n8 * 8 + lane // 4]
         if self.instruction.scale is None or not self.instruction.scale.type.signed:
             return scales
         for register in (0, 1):

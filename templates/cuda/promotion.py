@@ -56,55 +56,55 @@ class Promoter:
 
 
 class Promotion:
-    """One part's promotion. A's scales for the first `ahead` bands of eight rows are read when it is made."""
+    """One part's promotion. A's scales for the first `ahead` n8 blocks of eight rows are read when it is made."""
 
     def __init__(
         self, promoter: Promoter, stage: Index, run: int, part: Part, b_scales: list[list[PrimExpr]], ahead: int
     ) -> None:
         self.cta, self.partial, self.acc = promoter.cta, promoter.partial, promoter.acc
-        self.stage, self.part, self.b_scales, self.ahead, self.bands = stage, part, b_scales, ahead, part.rows // 8
+        self.stage, self.part, self.b_scales, self.ahead, self.n8_blocks = stage, part, b_scales, ahead, part.rows // 8
         self.a_scales = None
         if scales := self.cta.stage.a.scales:
             self.group = run * self.cta.stage.run_length // scales.group_size
-            self.a_scales = local("row_scales", (self.bands, 2), "float32")
+            self.a_scales = local("row_scales", (self.n8_blocks, 2), "float32")
             self._read_ahead()
 
     @T.inline
     def apply(self) -> None:
         """The part's sums must be ready."""
-        for band in T.unroll(self.bands):
-            if self.a_scales is not None and self.ahead < self.bands and band + self.ahead < self.bands:
-                self._read_a_scales(band + self.ahead)
+        for n8 in T.unroll(self.n8_blocks):
+            if self.a_scales is not None and self.ahead < self.n8_blocks and n8 + self.ahead < self.n8_blocks:
+                self._read_a_scales(n8 + self.ahead)
             for row in (0, 1):
                 for tile in tuple(range(self.part.tiles)):
-                    factors = self._factors(band, row, tile)
+                    factors = self._factors(n8, row, tile)
                     for column in (0, 1):
                         index = self.cta.acc_index(
-                            self.part.first_tile + tile, self.part.first_row // 8 + band, column, row
+                            self.part.first_tile + tile, self.part.first_row // 8 + n8, column, row
                         )
-                        self.acc[index] += self._scaled(band, row, tile, column, factors[column])
+                        self.acc[index] += self._scaled(n8, row, tile, column, factors[column])
 
     @T.inline
     def _read_ahead(self) -> None:
         if self.ahead > 0:
-            for band in T.unroll(self.ahead):
-                self._read_a_scales(band)
+            for n8 in T.unroll(self.ahead):
+                self._read_a_scales(n8)
 
-    def _read_a_scales(self, band: Index) -> None:
+    def _read_a_scales(self, n8: Index) -> None:
         assert self.a_scales is not None
-        row = self.part.first_row + band * 8 + self.cta.lane % 4 * 2
-        ptx.ld_shared(self.a_scales[band, 0], self.cta.smem["a_scales"][self.stage, self.group, row], 8)
+        row = self.part.first_row + n8 * 8 + self.cta.lane % 4 * 2
+        ptx.ld_shared(self.a_scales[n8, 0], self.cta.smem["a_scales"][self.stage, self.group, row], 8)
 
-    def _factors(self, band: Index, row: int, tile: int) -> list[list[PrimExpr]]:
+    def _factors(self, n8: Index, row: int, tile: int) -> list[list[PrimExpr]]:
         """What each of a thread's two columns is multiplied by. A scale that they share is combined with A's once."""
-        b_scales, a_scales = self.b_scales[tile], [] if self.a_scales is None else [self.a_scales[band, row]]
+        b_scales, a_scales = self.b_scales[tile], [] if self.a_scales is None else [self.a_scales[n8, row]]
         if len(b_scales) == 1:
             both = [let("scale", b_scales[0] * a_scales[0])] if a_scales else b_scales
             return [both, both]
         return [[*b_scales[column : column + 1], *a_scales] for column in range(2)]
 
-    def _scaled(self, band: Index, row: int, tile: int, column: int, factors: list[PrimExpr]) -> PrimExpr:
-        value = self.partial[self.part.first + tile * (self.part.rows // 2) + band * 4 + column * 2 + row]
+    def _scaled(self, n8: Index, row: int, tile: int, column: int, factors: list[PrimExpr]) -> PrimExpr:
+        value = self.partial[self.part.first + tile * (self.part.rows // 2) + n8 * 4 + column * 2 + row]
         if self.cta.stage.instruction.sums_integers:
             value = function("small_integer_to_float", "float32", value)
         for factor in factors:

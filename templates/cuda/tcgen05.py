@@ -158,9 +158,9 @@ class Tcgen05(Mma):
         self._acc_phase[0] = 1 - self._acc_phase[0]
         ptx.tcgen05_fence_after_thread_sync()
         for tile in T.unroll(self.stage.mma_tiles):
-            for band in T.unroll(block_m // 8):
+            for n8 in T.unroll(block_m // 8):
                 first_lane = (cta.warp_in_group * 2 + tile % 2) * WARP_ROWS
-                address = self.first_column + tile // 2 * block_m + band * 8 + first_lane * (1 << 16)
-                ptx.tcgen05_ld(self.sums[cta.acc_index(tile, band)], address)
+                address = self.first_column + tile // 2 * block_m + n8 * 8 + first_lane * (1 << 16)
+                ptx.tcgen05_ld(self.sums[cta.acc_index(tile, n8)], address)
         ptx.tcgen05_wait_ld()
         ptx.fence_operands(self.sums[0], self.stage.accumulators)
