@@ -1,4 +1,4 @@
-"""Batches, ragged groups, gathered rows and routed rows."""
+"""Batches, ragged groups, and gathered rows."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ KERNELS = {
       -> dx: bfloat16[M, K] {
       dx[m, k] = sum[n](dy[m, n] * w[segment(offsets, m), n, k]) }""",
     "gathered": ROUTED,
-    "routed and gated": """kernel f(x: fp8_row[T, K], ids: int32[T], w: mxfp4[E, 2 * N, K]) -> y: mxfp8[T, N] {
+    "gathered and gated": """kernel f(x: fp8_row[T, K], ids: int32[T], w: mxfp4[E, 2 * N, K]) -> y: mxfp8[T, N] {
       y[t, n] = silu(sum[k](x[t, k] * w[ids[t], 2 * n, k])) * sum[k](x[t, k] * w[ids[t], 2 * n + 1, k]) }""",
 }
 SIZES = {"T": 45, "J": 3, "M": 90, "E": 5, "N": 136, "K": 256}
@@ -52,7 +52,7 @@ def test_rows_find_their_matrices_in_one_launch(place, name):
 
 @pytest.mark.parametrize(("place", "name"), cases(["ragged and gathered", "gathered"], ["gathered"], ["sm90"]))
 def test_unprepared_experts(place, name):
-    assert check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path == "simt"
+    assert check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path == "tensor-core"
 
 
 @pytest.mark.parametrize("place", PLACES)

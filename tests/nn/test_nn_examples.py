@@ -40,6 +40,7 @@ def test_a_quantized_model_generates_and_keeps_its_perplexity(device):
 
 @ON_DEVICES
 def test_a_qlora_step_has_the_gradients_of_the_dequantized_model(device):
+    pytest.importorskip("transformers", "5.19")
     pytest.importorskip("peft")
     qlora, model = example("qlora.py"), tiny_model(device)
     gq.nn.quantize_(model, "nf4", lambda layer, name: name != "lm_head")
