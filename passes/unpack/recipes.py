@@ -79,7 +79,9 @@ class RecipeBuilder:
         is_finite = all(map(math.isfinite, values))
         if self._leaves_scales_out or not form.scales:
             is_carrier = isinstance(form.core, Slot) and form.core.type == self.carrier and form.zero is None
-            return self._dense(form.core) if is_carrier else self.build(short=is_finite, may_fold=False)
+            if is_carrier and not is_finite:  # a decoder would turn its NaNs into zeros
+                return self._dense(form.core)
+            return self.build(short=is_finite, may_fold=False)
         is_simple = is_finite and len(form.scales) == 1 and _zero_is_exact(form, values, self.carrier)
         decoder = find_decoder(values, self.carrier, form.zero is not None) if is_simple else None
         return self._scaled_as_it_is(form, decoder) if decoder else self.build(short=False, may_fold=False)

@@ -64,10 +64,10 @@ def test_a_size_that_no_field_shows_comes_from_dims(tensors, tmp_path):
     assert "all 256 elements are within" in printed(*command, "--dims", "K=128")
 
 
-@pytest.mark.parametrize(("flags", "path"), [((), "tensor-core"), (("--in-place",), "simt")])
-def test_emulation_runs_a_cuda_path(flags, path):
+@pytest.mark.parametrize("flags", [(), ("--in-place",)])
+def test_emulation_runs_a_cuda_path(flags):
     out = printed("run", LINEAR, "--target", "sm90", "--emulate", *SMALL, *flags)
-    assert "on sm90, emulated" in out and f"path:   {path}" in out and "are within the error bound" in out
+    assert "on sm90, emulated" in out and "path:   tensor-core" in out and "are within the error bound" in out
 
 
 def test_a_wrong_result_fails(monkeypatch):

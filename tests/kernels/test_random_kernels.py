@@ -15,5 +15,5 @@ def test_random_kernel(place, seed, record_property):
         return random.Random(seed).choice(ranked) if ranked else None
 
     case = draw(seed)
-    outcome = check_random(place, case.text, case.sizes, case.weights if seed % 8 != 7 else (), seed, any_tiling)
+    outcome = check_random(place, case.text, case.sizes, case.weights if seed % 3 != 1 else (), seed, any_tiling)
     record_property("path", outcome.plan.path)

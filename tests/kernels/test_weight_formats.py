@@ -110,7 +110,7 @@ def test_invented_formats(place, name):
 @pytest.mark.parametrize(
     ("place", "format"), cases(["mxfp4", "gptq_act(3)", "q4_k", "bnb4_nested"], ["gptq_act(3)"], ["sm90"])
 )
-def test_unprepared_weights_are_read_in_place(place, format):
-    outcome = check_random(place, linear(format, y="float32"), {"M": 37, "N": 67, "K": 256}, prepare=())
+def test_the_simt_kernel_reads_weights_as_stored(place, format):
+    outcome = check_random(place, linear(format, "float32", "float32"), {"M": 37, "N": 67, "K": 256}, prepare=())
     assert outcome.plan.path == "simt"
     assert outcome.comparison.relative_error < 1e-6

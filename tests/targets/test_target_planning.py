@@ -7,7 +7,7 @@ from support.random_specs import draw, seeds
 from garrison_dsl.cli.options import request_for
 from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.language import loads_module
-from garrison_dsl.passes.pipeline import lower_through
+from garrison_dsl.passes.pipeline import lower_through, with_matrices_fixed
 
 # With a constant in place of the code, each of these would seem to need no other field.
 HIDDEN_FIELDS = {
@@ -22,7 +22,8 @@ def test_a_random_spec_is_planned(seed):
     case = draw(seed)
     (kernel,) = loads_module(case.text).kernels.values()
     for target in TARGETS.values():
-        assert lower_through(request_for(kernel, target, case.sizes), "schedule").tiling, case.text
+        request = request_for(kernel, target, case.sizes, in_place=seed % 3 == 2)
+        assert lower_through(with_matrices_fixed(request), "schedule").tiling, case.text
 
 
 @pytest.mark.filterwarnings("ignore:.*takes a longer decode")
