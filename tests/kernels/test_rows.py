@@ -52,7 +52,9 @@ def test_rows_find_their_matrices_in_one_launch(place, name):
 
 @pytest.mark.parametrize(("place", "name"), cases(["ragged and gathered", "gathered"], ["gathered"], ["sm90"]))
 def test_unprepared_experts(place, name):
-    assert check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path == "tensor-core"
+    """MLX has an offset, so beside float16 nothing but `prepare` can show that its weights fit."""
+    path = check_random(place, USES + KERNELS[name], SIZES, prepare=()).plan.path
+    assert path == ("simt" if "mlx" in KERNELS[name] else "tensor-core")
 
 
 @pytest.mark.parametrize("place", PLACES)
