@@ -6,18 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from garrison_dsl.ir.expr import Expr, Reduce, op, substitute, walk
-from garrison_dsl.ir.lowered import word
+from garrison_dsl.ir.expr import Expr, Int, Reduce, op, substitute, walk
+from garrison_dsl.ir.lowered import Slot, word
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.plan.encoding import CHUNK, Encoding, WideReduction, maximized
+from garrison_dsl.plan.encoding import CHUNK, MOST_HELD_CHUNKS, MOST_THREADS_PER_RUN, Encoding, WideReduction, maximized
 from garrison_dsl.plan.tiling import WARP
 from garrison_dsl.templates import intrinsics as ops
-from garrison_dsl.templates.compat import PrimExpr, T
-from garrison_dsl.templates.declarations import Index, let
+from garrison_dsl.templates.compat import Buffer, PrimExpr, T
+from garrison_dsl.templates.declarations import Index, let, local
 from garrison_dsl.templates.scope import Scope
-
-_ELEMENTS = tuple(range(CHUNK))
 
 
 class Encoder:
@@ -29,22 +27,27 @@ class Encoder:
         encoding: Encoding,
         places: dict[Expr, Expr],
         run: Expr,
-        lane: Index,
+        tid: Index,
         threads: int,
         source: Callable[[Expr], Expr],
     ) -> None:
         self.scope, self.encoding, self.run, self.source = scope, encoding, run, source
-        self.lane, self.threads = let("run_lane", lane), threads
+        self.tid, self.lane, self.threads = tid, let("run_lane", tid % threads), threads
         self._known = dict(places)
-        self._chunks = simplify(op("cdiv", encoding.run, CHUNK))
+        self._chunks = simplify(op("cdiv", encoding.run, encoding.width))
+        self._elements = tuple(range(encoding.width))
+        self._trip_count = simplify(op("cdiv", self._chunks, threads))
+        self._held: Buffer | None = None
 
     @T.inline
     def encode(self, wanted: Any) -> None:
+        if self._can_hold():
+            self._hold()
         for reduction in self.encoding.local:
             self._reduce(reduction)
         if wanted:
             for trip in self._trips():
-                known = self._in_chunk(self._chunk(trip))
+                known = self._in_chunk(self._chunk(trip), trip)
                 self.scope.store([self._store_at(store, known) for store in self.encoding.stores])
 
     @T.inline
@@ -54,9 +57,9 @@ class Encoder:
             self._reduce(reduction)
         for trip in self._trips():
             chunk = self._chunk(trip)
-            entries = self._entries(wide, chunk)
+            entries = self._entries(wide, chunk, trip)
             if wide.reduction.kind == "mean":
-                for element in _ELEMENTS:
+                for element in self._elements:
                     if self.scope.holds(self._is_first_visit(trip, chunk, element)) and is_new:
                         ops.tally(self.scope.tensor(wide.table), *self.scope.evaluate_all(entries[element]))
             else:
@@ -64,61 +67,103 @@ class Encoder:
                     ops.red_max_u32(self.scope.tensor(wide.table), *self.scope.evaluate_all(entry))
 
     @T.inline
+    def contribute_run(self, wide: WideReduction) -> None:
+        """As `contribute`, for a maximum of which the whole run has one slot."""
+        best = self._maximum(wide.reduction)
+        if self.lane == 0:
+            entry = substitute(wide.slot, self._known), word("rank", self.scope.symbol(best))
+            ops.red_max_u32(self.scope.tensor(wide.table), *self.scope.evaluate_all(entry))
+
+    def _can_hold(self) -> bool:
+        value = self.encoding.elementwise.value
+        is_copied = isinstance(value, Slot) and value.type in self.encoding.copied_types
+        return bool(self.encoding.local) and self.encoding.width > CHUNK and self._has_few_trips() and not is_copied
+
+    @T.inline
+    def _hold(self) -> None:
+        """Read all of the thread's elements once, so that their loads are in flight together."""
+        held = local("held", (interval(self._trip_count)[1], self.encoding.width), "float32")
+        for trip in self._trips():
+            for element, value in self._values(trip):
+                held[trip, element] = value
+        self._keep(held)
+
+    def _keep(self, held: Buffer) -> None:
+        self._held = held
+
+    def _values(self, trip: Index) -> list[tuple[int, PrimExpr]]:
+        known = self._in_chunk(self._chunk(trip), trip)
+        return list(
+            enumerate(self.scope.evaluate_all((known[self.encoding.element(i)] for i in self._elements), "float32"))
+        )
+
     def _reduce(self, reduction: Reduce) -> None:
+        self._known[self.encoding.maximum(reduction)] = self.scope.symbol(self._maximum(reduction))
+
+    @T.inline
+    def _maximum(self, reduction: Reduce) -> PrimExpr:
+        threads = self.threads * self.encoding.height
         best = T.alloc_var("float32", init=self.scope.evaluate(op("neg", float("inf"))))
         for trip in self._trips():
-            best = self._largest(best, maximized(reduction), self._chunk(trip))
-        if self.threads > 1:
-            best = ops.subwarp_max(best, min(self.threads, WARP))
-        if self.threads > WARP:
-            warp_best = self.scope.shared("warp_best", (self.threads // WARP,), "float32")
-            if self.lane % WARP == 0:
-                warp_best[self.lane // WARP] = best
+            best = self._largest(best, maximized(reduction), trip)
+        if threads > 1:
+            best = ops.subwarp_max(best, min(threads, WARP))
+        if threads > WARP:
+            warp_best = self.scope.shared("warp_best", (MOST_THREADS_PER_RUN // WARP,), "float32")
+            if self.tid % WARP == 0:
+                warp_best[self.tid // WARP] = best
             ops.sync_block()
-            best = ops.subwarp_max(warp_best[self.lane % (self.threads // WARP)], self.threads // WARP)
-        maximum = best
-        self._known.update({self.encoding.maximum(reduction): self.scope.symbol(maximum)})
+            first = self.tid // threads * (threads // WARP)
+            best = ops.subwarp_max(warp_best[first + self.tid % (threads // WARP)], threads // WARP)
+        return let("maximum", best)
+
+    def _has_few_trips(self) -> bool:
+        is_shared = self.threads > 1 or self.encoding.width > CHUNK
+        return is_shared and isinstance(self._trip_count, Int) and 0 < self._trip_count.value <= MOST_HELD_CHUNKS
 
     def _trips(self) -> Any:
-        trips = simplify(op("cdiv", self._chunks, self.threads))
-        few = self.threads > 1 and interval(trips)[1] <= 4 and not trips.children
-        return (T.unroll if few else T.serial)(self.scope.count(trips))
+        return (T.unroll if self._has_few_trips() else T.serial)(self.scope.count(self._trip_count))
 
     def _wanted(self, trip: Index) -> Expr:
-        trips = simplify(op("cdiv", self._chunks, self.threads))
-        return self.scope.below(trip, trips) * self.threads + self.scope.below(self.lane, self.threads)
+        return self.scope.below(trip, self._trip_count) * self.threads + self.scope.below(self.lane, self.threads)
 
     def _chunk(self, trip: Index) -> Expr:
         """The number of this thread's next chunk within the run."""
-        in_row = op("cdiv", self.encoding.elementwise.last_axis.extent, CHUNK)
+        in_row = op("cdiv", self.encoding.elementwise.last_axis.extent, self.encoding.width)
         chunk = op("min", op("min", self._wanted(trip), self._chunks - 1), in_row - 1 - self.run * self._chunks)
         return self.scope.below(let("chunk", self.scope.count(chunk)), self._chunks)
 
-    def _in_chunk(self, chunk: Expr) -> dict[Expr, Expr]:
+    def _in_chunk(self, chunk: Expr, trip: Index) -> dict[Expr, Expr]:
         """What the leaves that `Encoding.in_chunk` leaves open stand for."""
         encoding, is_plain = self.encoding, self.encoding.elementwise.tensor.format.element is not None
         known = {**self._known, encoding.chunk: self.run * self._chunks + chunk}
-        for element in _ELEMENTS:
-            value = self.source(simplify(substitute(encoding.position(element), known)))
+        for element in self._elements:
+            if self._held is None:
+                value = self.source(simplify(substitute(encoding.position(element), known)))
+            else:
+                value = self.scope.symbol(let("element", self._held[trip, element]))
             known[encoding.element(element)] = value if is_plain or not value.integer else op("*", value, 1.0)
         return known
 
     def _store_at(self, store: Any, known: dict[Expr, Expr]) -> Any:
-        return replace(store, index=substitute(store.index, known), word=substitute(store.word, known))
+        index, first, *more = (substitute(part, known) for part in (store.index, store.word, *store.more_words))
+        return replace(store, index=index, word=first, more_words=tuple(more))
 
-    def _largest(self, best: PrimExpr, value: Expr, chunk: Expr) -> PrimExpr:
-        largest, known = self.scope.symbol(best), self._in_chunk(chunk)
-        for element in _ELEMENTS:
+    def _largest(self, best: PrimExpr, value: Expr, trip: Index) -> PrimExpr:
+        largest, known = self.scope.symbol(best), self._in_chunk(self._chunk(trip), trip)
+        for element in self._elements:
             largest = op("max", largest, substitute(self.encoding.in_chunk(value, element), known))
         return self.scope.evaluate(largest, "float32")
 
-    def _entries(self, wide: WideReduction, chunk: Expr) -> list[list[Expr]]:
+    def _entries(self, wide: WideReduction, chunk: Expr, trip: Index) -> list[list[Expr]]:
         """Each element's slot in the table, and its value."""
-        known, parts = self._in_chunk(chunk), (wide.slot, maximized(wide.reduction))
-        return [[simplify(substitute(self.encoding.in_chunk(each, i), known)) for each in parts] for i in _ELEMENTS]
+        known, parts = self._in_chunk(chunk, trip), (wide.slot, maximized(wide.reduction))
+        return [
+            [simplify(substitute(self.encoding.in_chunk(each, i), known)) for each in parts] for i in self._elements
+        ]
 
     def _is_first_visit(self, trip: Index, chunk: Expr, element: int) -> Expr:
-        position = (self.run * self._chunks + chunk) * CHUNK + element
+        position = (self.run * self._chunks + chunk) * self.encoding.width + element
         return op("==", chunk, self._wanted(trip)) * op("<", position, self.encoding.elementwise.last_axis.extent)
 
 

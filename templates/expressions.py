@@ -120,6 +120,10 @@ class Translation:
                 return self._environment.value_of(expr)
             case Call("join_halves", (Code() as low, Code() as high)):
                 return self._lowered(self._joined(low, high))
+            case Call("deposit", (Call("deposit", (rest, Code() as low, Int(at))), Code() as high, Int(above))) if (
+                above == at + 8 and at % 16 == 0 and (pair := self._fp8_pair(low, high))
+            ):
+                return self._lowered(word("deposit", rest, pair, at))
             case Call(name, args, dtype):
                 return function(name, dtype, *map(self._argument, args))
             case Within(value):
@@ -158,6 +162,13 @@ class Translation:
             case Call("to_float16" | "to_bfloat16" as name, (first,)), Call(other, (second,)) if name == other:
                 return word(f"cvt_{PTX_NAMES[low.type]}x2", first, second)
         return word("deposit", low, high, 16)
+
+    def _fp8_pair(self, low: Code, high: Code) -> Expr | None:
+        """One instruction converts two values to FP8."""
+        match self._code(low), self._code(high):
+            case Call("to_e4m3" | "to_e5m2" as name, (first,)), Call(other, (second,)) if name == other:
+                return word(f"cvt_{PTX_NAMES[low.type]}x2", first, second)
+        return None
 
     def _argument(self, expr: Expr) -> PrimExpr:
         is_word = isinstance(expr, Int) and INT32_MAX < expr.value < 1 << 32

@@ -19,9 +19,11 @@ def kernel(scope: Scope, stage: MapStage, block: Index, tid: Index) -> None:
         wanted = first + trip + tid // stage.threads_per_run
         # Threads past the end repeat the last run, so that they all come to the shuffles and barriers.
         row, run = _place(scope, stage, T.min(wanted, runs - 1))
-        encoder = _encoder(scope, stage, row, run, tid % stage.threads_per_run)
+        encoder = _encoder(scope, stage, row, run, tid)
         if stage.reduces is None:
             encoder.encode(True)
+        elif stage.run_has_one_slot:
+            encoder.contribute_run(stage.reduces)
         else:
             encoder.contribute(stage.reduces, wanted < runs and row < scope.count(stage.rows))
 
@@ -34,7 +36,7 @@ def _place(scope: Scope, stage: MapStage, item: Index) -> tuple[Index, Index]:
     return row, let("run", scope.count(number // together % per_row))
 
 
-def _encoder(scope: Scope, stage: MapStage, row: Index, run: Index, lane: Index) -> Encoder:
+def _encoder(scope: Scope, stage: MapStage, row: Index, run: Index, tid: Index) -> Encoder:
     elementwise = stage.encoding.elementwise
     if stage.rows_together > 1:
         row = let("clamped_row", T.min(row, scope.count(stage.rows) - 1))
@@ -42,8 +44,8 @@ def _encoder(scope: Scope, stage: MapStage, row: Index, run: Index, lane: Index)
     places: dict[Expr, Expr] = dict(zip(elementwise.axes, split_index(scope.below(row, stage.rows), extents)))
 
     def source(position: Expr) -> Expr:
-        return substitute(elementwise.value, {**places, elementwise.last_axis: position})
+        return substitute(stage.value, {**places, elementwise.last_axis: position})
 
     return Encoder(
-        scope, stage.encoding, places, scope.below(run, stage.runs_per_row), lane, stage.threads_per_run, source
+        scope, stage.encoding, places, scope.below(run, stage.runs_per_row), tid, stage.threads_per_run, source
     )

@@ -136,11 +136,14 @@ class Scope:
         return {read: self.symbol(value, *ends) for read, value, ends in zip(reads, values, ranges)}
 
     def store(self, stores: Sequence[Store]) -> None:
-        parts = [simplify(part) for store in stores for part in (store.index, store.word)]
-        translation = Translation(self, parts)
-        for store, index, word in zip(stores, parts[::2], parts[1::2]):
-            instruction = intrinsics.red_or_b8 if store.shares_byte else intrinsics.st_global[store.bits]
-            instruction(self.tensor(store.key), translation.value(index), translation.value(word))
+        parts = [[simplify(part) for part in (store.index, store.word, *store.more_words)] for store in stores]
+        translation = Translation(self, [part for own in parts for part in own])
+        for store, own in zip(stores, parts):
+            if store.more_words:
+                instruction = intrinsics.st_global_vector[1 + len(store.more_words)]
+            else:
+                instruction = intrinsics.red_or_b8 if store.shares_byte else intrinsics.st_global[store.bits]
+            instruction(self.tensor(store.key), *map(translation.value, own))
 
     def value_of(self, leaf: Expr) -> PrimExpr:
         match leaf:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from garrison_dsl.ir.expr import Encoded, Expr, Int, Reduce, Round, op, substitute
+from garrison_dsl.ir.expr import Encoded, Expr, Int, Reduce, Round, op, substitute, walk
 from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.ir.lowered import Axis, Pointer, Register, Slot, Var, load, real
+from garrison_dsl.ir.lowered import Axis, Code, Pointer, Register, Slot, Var, load, real
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
-from garrison_dsl.ir.types import INT64
+from garrison_dsl.ir.types import INT64, ElementType
 from garrison_dsl.plan.stores import Store
 
 CHUNK = 8  # a thread takes this many elements at a time, which are whole bytes at any width
+VECTOR_CHUNK = 16  # or this many, which it moves as vectors and over which a scale's arithmetic is spread
+MOST_HELD_CHUNKS = 4  # so many of a thread's chunks stay in registers between a reduction and the stores
 MOST_THREADS_PER_RUN = 256
 
 
@@ -29,6 +31,15 @@ class Elementwise:
     @property
     def last_axis(self) -> Axis:
         return self.axes[-1] if self.axes else Axis("$only", Int(1))
+
+    @property
+    def transposes(self) -> bool:
+        """Whether neighbours in what it reads lie in neighbouring rows of what it writes."""
+        if len(self.axes) < 2:
+            return False
+        row, along = (axis.name for axis in self.axes[-2:])
+        reads = [each for each in walk(self.value) if isinstance(each, Slot) and {row, along} <= each.indices]
+        return bool(reads) and all(along not in each.subscripts[-1].indices for each in reads)
 
     def slot(self, places: Mapping[Expr, Expr]) -> Slot:
         """The slot of a plain tensor, with its axes at these places."""
@@ -54,25 +65,33 @@ class Encoding:
     run: Expr  # the length of a run
     local: tuple[Reduce, ...]  # the reductions over exactly one run, inner ones first
     wide: tuple[WideReduction, ...]  # the others, in the order of their launches
+    width: int = CHUNK  # the elements of a chunk
+    height: int = 1  # the local reductions span the runs of this many rows, which one CTA takes
     stores: tuple[Store, ...] = ()  # of one chunk, in the terms that `in_chunk` gives
     needs_zeroes: bool = False  # some stores are ORs, or some stored bits belong to no element
 
     @property
     def threads_per_run(self) -> int:
-        chunks = interval(op("cdiv", self.run, CHUNK))[1]
-        if chunks > 128:
-            return MOST_THREADS_PER_RUN
-        return min(1 << (chunks - 1).bit_length(), 32)  # a power of two within a warp, so shuffles can reduce it
+        chunks = interval(op("cdiv", self.run, self.width))[1]
+        most = MOST_THREADS_PER_RUN if chunks * self.width > 1024 else 32  # within a warp, shuffles alone reduce it
+        return min(1 << (chunks - 1).bit_length(), most)
+
+    @property
+    def copied_types(self) -> set[ElementType]:
+        """A slot of one of these types may be stored as the bits that it has, so it must not become a value first."""
+        words = (word for store in self.stores for word in (store.word, *store.more_words))
+        roundings = (each for each in walk(self.elementwise.value, *words) if isinstance(each, Code | Round))
+        return {each.type for each in roundings if isinstance(each.children[0], Slot | Register)}
 
     @property
     def chunk(self) -> Var:
         """Stands for the number of a chunk within its row."""
-        return Var("$chunk", max(interval(op("cdiv", self.elementwise.last_axis.extent, CHUNK))[1] - 1, 0))
+        return Var("$chunk", max(interval(op("cdiv", self.elementwise.last_axis.extent, self.width))[1] - 1, 0))
 
     def position(self, element: int) -> Expr:
         """Where an element of the chunk lies in the row. Past the row's end, its last element is repeated."""
-        length, position = self.elementwise.last_axis.extent, self.chunk * CHUNK + element
-        return position if simplify(length % CHUNK) == Int(0) else op("min", position, length - 1)
+        length, position = self.elementwise.last_axis.extent, self.chunk * self.width + element
+        return position if simplify(length % self.width) == Int(0) else op("min", position, length - 1)
 
     def element(self, number: int) -> Register:
         """Stands for the value that is being encoded."""

@@ -23,7 +23,9 @@ class MapStage:
     template: ClassVar[str] = "map"
 
     encoding: Encoding
+    value: Expr  # the encoding's value, with its reads as the threads make them
     reduces: WideReduction | None
+    run_has_one_slot: bool  # of that table, so that its threads can combine their values first
     runs_per_row: Expr
     rows_together: int  # neighbouring runs take this many rows in turn, before they move along the row
     runs: Expr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Store:
     index: Expr  # in units of `bits`
     word: Expr
     shares_byte: bool = False  # other threads own the byte's other bits, so the word is OR-ed into zeroed memory
+    more_words: tuple[Expr, ...] = ()  # a vector of 32-bit words goes on with these
 
 
 def stores_of(tensor: Tensor, values: Sequence[tuple[Slot, Expr]], overflows: bool) -> list[Store]:
@@ -27,6 +29,21 @@ def stores_of(tensor: Tensor, values: Sequence[tuple[Slot, Expr]], overflows: bo
     places = [locate(tensor, slot) for slot in by_slot]
     codes = [simplify(Code(value, slot.type, overflows)) for slot, value in by_slot.items()]
     return list(_together(places, codes)) or [store for each in zip(places, codes) for store in _alone(*each)]
+
+
+def as_vectors(stores: Sequence[Store]) -> list[Store]:
+    """The stores of one field, with aligned neighbouring words joined into vectors of 16 or 8 bytes."""
+    if not stores or any(store.bits != 32 for store in stores):
+        return list(stores)
+    first = stores[0].index
+    if any(simplify(store.index - first) != Int(number) for number, store in enumerate(stores)):
+        return list(stores)
+    count = math.gcd(4, len(stores), Linear.of(simplify(first)).divisor)
+    words = [store.word for store in stores]
+    return [
+        Store(store.key, 32 * count, store.index // count, store.word, more_words=tuple(words[at + 1 : at + count]))
+        for at, store in list(enumerate(stores))[::count]
+    ]
 
 
 def _together(places: list[Location], codes: list[Expr]) -> Iterator[Store]:

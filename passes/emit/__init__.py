@@ -85,7 +85,7 @@ class _Sequence:
     def encode(self, name: str, elementwise: Elementwise) -> bool:
         """Returns whether the tensor must be zeroed first."""
         self.tensors[elementwise.tensor.name] = elementwise.tensor
-        encoding = encoding_of(elementwise)
+        encoding = encoding_of(elementwise, self.plan.request.target)
         self.add(*map_launches(name, encoding, self.plan.request.target, self.tensors))
         return encoding.needs_zeroes
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.ir.expr import Int, Size, op, product, walk
+from garrison_dsl.ir.addresses import locate
+from garrison_dsl.ir.expr import Bitcast, Encoded, Expr, Int, Reduce, Size, op, product, substitute, walk
 from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.ir.lowered import Slot
+from garrison_dsl.ir.lowered import Guarded, Pointer, Slot, bit_field, word
 from garrison_dsl.ir.ranges import interval
-from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.simplify import Linear, simplify
 from garrison_dsl.passes.emit.signatures import Signature
-from garrison_dsl.plan.encoding import CHUNK, MOST_THREADS_PER_RUN, Elementwise, Encoding, WideReduction
+from garrison_dsl.plan.encoding import MOST_HELD_CHUNKS, MOST_THREADS_PER_RUN, VECTOR_CHUNK, Encoding, WideReduction
 from garrison_dsl.plan.launch import Launch, Scratch
 from garrison_dsl.plan.stages import MapStage
 
 RUNS = Size("$runs")
-_TRANSPOSED_ROWS = 16  # of 16-bit values, that is a whole sector of memory
+_TRANSPOSED_ROWS = 64  # of 16-bit values, that is a whole cache line
+_GATHERED_RUN, _TRANSPOSED_GATHERED_RUN = 8192, 128
 _LONE_THREAD_ELEMENTS = 8192  # where a CTA is one thread, it takes enough work to be worth scheduling
 
 
@@ -35,11 +38,19 @@ def map_launches(
 def _launch(
     name: str, encoding: Encoding, reduces: WideReduction | None, target: Target, tensors: Mapping[str, Tensor]
 ) -> Launch:
+    gathering = _for_gathering(encoding, reduces) if reduces and target.backend == "cuda" else None
+    encoding = gathering or encoding
     elementwise, length = encoding.elementwise, encoding.elementwise.last_axis.extent
     threads = min(MOST_THREADS_PER_RUN, target.threads)
-    threads_per_run = min(encoding.threads_per_run, threads)
+    threads_per_run, rows_together = min(encoding.threads_per_run, threads), 1
+    if encoding.height > 1:
+        threads_per_run, rows_together = min(threads_per_run, threads // encoding.height), encoding.height
+        threads = threads_per_run * rows_together
+    elif threads > 1 and elementwise.transposes:
+        rows_together = _TRANSPOSED_ROWS
+        if target.backend == "cuda":  # the fewer threads share a run, the more neighbours a warp reads at once
+            threads_per_run = min(threads_per_run, max(threads_per_run // MOST_HELD_CHUNKS, 2))
     runs_per_row = Int(1) if encoding.run == length else simplify(op("cdiv", length, encoding.run))
-    rows_together = _TRANSPOSED_ROWS if threads > 1 and _transposes(elementwise) else 1
     rows = op("cdiv", product(*(axis.extent for axis in elementwise.axes[:-1])), rows_together) * rows_together
     runs = simplify(product(rows, runs_per_row, op("min", length, 1)))
     runs_per_cta = threads // threads_per_run
@@ -49,17 +60,23 @@ def _launch(
     signature.read(elementwise.value, *elementwise.axes, *(encoding.in_chunk(each.body, 0) for each in encoding.local))
     if reduces:
         signature.read(
-            *(encoding.in_chunk(each, i) for each in (reduces.reduction.body, reduces.slot) for i in range(CHUNK))
+            *(
+                encoding.in_chunk(each, i)
+                for each in (reduces.reduction.body, reduces.slot)
+                for i in range(encoding.width)
+            )
         )
         signature.tensor(reduces.table, written=True)
     else:
-        signature.read(*(part for store in encoding.stores for part in (store.index, store.word)))
+        signature.read(*(part for store in encoding.stores for part in (store.index, store.word, *store.more_words)))
         signature.write(elementwise.tensor)
     if not isinstance(runs, Int):
         signature.derive({RUNS: runs})
     stage = MapStage(
         encoding=encoding,
+        value=_read_in_vectors(encoding, tensors),
         reduces=reduces,
+        run_has_one_slot=gathering is not None,
         runs_per_row=runs_per_row,
         rows_together=rows_together,
         runs=runs if isinstance(runs, Int) else RUNS,
@@ -70,10 +87,32 @@ def _launch(
     return signature.launch(name, stage, simplify(op("cdiv", runs, runs_per_cta)), exact=True)
 
 
-def _transposes(elementwise: Elementwise) -> bool:
-    """Whether neighbours in what it reads lie in neighbouring rows of what it writes."""
-    if len(elementwise.axes) < 2:
-        return False
-    row, along = (axis.name for axis in elementwise.axes[-2:])
-    reads = [each for each in walk(elementwise.value) if isinstance(each, Slot) and {row, along} <= each.indices]
-    return bool(reads) and all(along not in each.subscripts[-1].indices for each in reads)
+def _for_gathering(encoding: Encoding, wide: WideReduction) -> Encoding | None:
+    """A maximum whose slot is the same along a row is taken over long runs, each of which then needs one atomic."""
+    last, needed = encoding.elementwise.last_axis, walk(wide.reduction.body, wide.slot)
+    varies = last.name in wide.slot.indices or any(isinstance(each, Encoded | Reduce) for each in walk(wide.slot))
+    if wide.reduction.kind == "mean" or varies or any(each in encoding.local for each in needed):
+        return None
+    longest = _TRANSPOSED_GATHERED_RUN if encoding.elementwise.transposes else _GATHERED_RUN
+    run = last.extent if interval(last.extent)[1] <= longest else Int(longest)
+    return replace(encoding, run=run, local=(), height=1) if isinstance(last.extent, Int) else None
+
+
+def _read_in_vectors(encoding: Encoding, tensors: Mapping[str, Tensor]) -> Expr:
+    """The value, with each read of aligned neighbours along the row taken from a 16-byte load."""
+    value, last = encoding.elementwise.value, encoding.elementwise.last_axis
+    if encoding.width != VECTOR_CHUNK or any(isinstance(each, Guarded) for each in walk(value)):
+        return value
+    reads: dict[Expr, Expr] = {}
+    for slot in walk(value):
+        if not isinstance(slot, Slot) or slot.type.bits not in (8, 16, 32) or slot.type in encoding.copied_types:
+            continue
+        place, bits = locate(tensors[slot.tensor], slot), slot.type.bits
+        if place.element_index is None:
+            continue
+        start, per_vector, per_word = simplify(place.element_index - last), 128 // bits, 32 // bits
+        if last.name not in start.indices and Linear.of(start).divisor % per_vector == 0:
+            vector = start // per_vector + last // per_vector
+            code = word("ld_global_word", Pointer(place.key), vector, last % per_vector // per_word)
+            reads[slot] = Bitcast(slot.type, bit_field(code, last % per_word * bits, bits) if bits < 32 else code)
+    return substitute(value, reads)

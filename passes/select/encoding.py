@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.addresses import flat_index
 from garrison_dsl.ir.expr import (
     Encoded,
@@ -23,32 +24,53 @@ from garrison_dsl.ir.expr import (
 )
 from garrison_dsl.ir.formats import Assignment, Field
 from garrison_dsl.ir.kernels import Tensor
-from garrison_dsl.ir.lowered import Axis, Slot, Var, real
+from garrison_dsl.ir.lowered import Axis, Call, Slot, Var, real
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
 from garrison_dsl.ir.storage import Storage
-from garrison_dsl.plan.encoding import CHUNK, Elementwise, Encoding, WideReduction
-from garrison_dsl.plan.stores import stores_of
+from garrison_dsl.ir.types import ElementType, FloatType, IntType
+from garrison_dsl.plan.encoding import (
+    CHUNK,
+    MOST_HELD_CHUNKS,
+    MOST_THREADS_PER_RUN,
+    VECTOR_CHUNK,
+    Elementwise,
+    Encoding,
+    WideReduction,
+)
+from garrison_dsl.plan.stores import as_vectors, stores_of
+
+_LONGEST_TRANSPOSED_RUN = 256
+_BLOCK_HEIGHTS = (32, 64, 128, 256)  # whole warps of one CTA
+_LARGEST_BLOCK = MOST_THREADS_PER_RUN * MOST_HELD_CHUNKS * VECTOR_CHUNK
 
 
-def encoding_of(elementwise: Elementwise) -> Encoding:
-    tensor = elementwise.tensor
+def encoding_of(elementwise: Elementwise, alone_on: Target | None = None) -> Encoding:
+    """`alone_on` is the target of a launch that does nothing else, and so may arrange its threads for speed."""
+    tensor, axes = elementwise.tensor, elementwise.axes
     slots, values = _fields(elementwise)
     reductions = [each for each in walk(*values.values()) if isinstance(each, Reduce)]
-    runs = {
-        each: run for each in reductions if each.kind != "mean" and (run := _run(slots[each.field], elementwise.axes))
-    }
-    run = min(runs.values(), key=lambda each: interval(each)[1], default=Int(CHUNK))
-    local = tuple(each for each in reductions if runs.get(each) == run)
+    extremes = {each: slots[each.field] for each in reductions if each.kind != "mean"}
+    runs = {each: (run, 1) for each, slot in extremes.items() if (run := _run(slot, axes))}
+    on_cuda = alone_on is not None and alone_on.backend == "cuda"
+    if on_cuda and not runs:
+        runs = {each: block for each, slot in extremes.items() if (block := _block(slot, axes))}
+    elif on_cuda and elementwise.transposes:
+        # The threads of a long run would each read a sector for one element. Reading everything twice is faster.
+        runs = {each: run for each, run in runs.items() if interval(run[0])[1] <= _LONGEST_TRANSPOSED_RUN}
+    lengths = (elementwise.last_axis.extent, *(run for run, _ in runs.values()))
+    in_vectors = on_cuda and all(simplify(length % VECTOR_CHUNK) == Int(0) for length in lengths)
+    width = VECTOR_CHUNK if in_vectors else CHUNK
+    run, height = min(runs.values(), key=lambda each: interval(each[0])[1], default=(Int(width), 1))
+    local = tuple(each for each in reductions if runs.get(each) == (run, height))
     others = (each for each in reductions if each not in local)
     wide = tuple(_wide(tensor, each, slots[each.field], number) for number, each in enumerate(others))
-    encoding = Encoding(elementwise, run, local, wide)
+    encoding = Encoding(elementwise, run, local, wide, width=width, height=height)
     stores = []
     for name, value in values.items():
-        chunk = [(encoding.in_chunk(slots[name], i), encoding.in_chunk(value, i)) for i in range(CHUNK)]
-        stores += stores_of(
-            tensor, [(slot, each) for slot, each in chunk if isinstance(slot, Slot)], elementwise.overflows
-        )
+        chunk = [(encoding.in_chunk(slots[name], i), encoding.in_chunk(value, i)) for i in range(width)]
+        own = stores_of(tensor, [(slot, each) for slot, each in chunk if isinstance(slot, Slot)], elementwise.overflows)
+        stores += as_vectors(own) if in_vectors else own
     needs_zeroes = any(store.shares_byte for store in stores) or _has_padding(tensor)
     return replace(encoding, stores=tuple(stores), needs_zeroes=needs_zeroes)
 
@@ -67,7 +89,7 @@ def _fields(elementwise: Elementwise) -> tuple[dict[str, Slot], dict[str, Expr]]
     slots, values = {}, {}
     for assignment in format.encode or (Assignment("", Encoded()),):
         field = format.paths[assignment.field].field
-        value = simplify(substitute(rewrite(assignment.value, _divide_or_zero), known))
+        value = simplify(substitute(_with_divisions(assignment.value, field.type), known))
         rounded: Expr = Round(field.type, value)
         if field.bound is not None:
             value = rounded = op("clamp", rounded, 0, storage.sized(field.bound) - 1)
@@ -101,10 +123,45 @@ def _has_padding(tensor: Tensor) -> bool:
     return False
 
 
-def _divide_or_zero(expr: Expr) -> Expr:
-    if isinstance(expr, Op) and expr.name == "/":
-        return real("divide_or_zero", *(op("*", arg, 1.0) if arg.integer else arg for arg in expr.args))
-    return expr
+def _with_divisions(value: Expr, element: ElementType) -> Expr:
+    """Each quotient becomes the cheapest function that leaves the field's code what exact division makes it."""
+
+    def divided(expr: Expr) -> Expr:
+        if not isinstance(expr, Op) or expr.name != "/":
+            return expr
+        name = "divide_or_zero"
+        match expr.args[1]:
+            case FieldValue(type=FloatType(signed=False)):
+                name = "divide_by_power_of_two"
+        return real(name, *(op("*", arg, 1.0) if arg.integer else arg for arg in expr.args))
+
+    match value := rewrite(value, divided):
+        case Call("divide_or_zero", (dividend, FieldValue() as scale)) if _is_narrow(element):
+            return real("divide_by_scale", dividend, scale)
+    return value
+
+
+def _is_narrow(element: ElementType) -> bool:
+    """Whether of a value outside 2^-51 to 2^51 only the sign and the rough size decide the code."""
+    if isinstance(element, FloatType):
+        return element.bits <= 8 and element.signed and element.value(1) > 2.0**-50 and element.largest < 2.0**50
+    return isinstance(element, IntType) and element.bits <= 32
+
+
+def _block(slot: Slot, axes: Sequence[Axis]) -> tuple[Expr, int] | None:
+    """The length and the height of a block that one CTA can hold, if its elements are exactly those of a slot."""
+    if len(axes) < 2 or any(isinstance(each, Encoded) for each in walk(slot)):
+        return None
+    *outer, row, last = axes
+    height, length = group_size(slot, row), group_size(slot, last)
+    if height not in _BLOCK_HEIGHTS or not 0 < height * length <= _LARGEST_BLOCK:
+        return None
+    if outer and simplify(row.extent % height) != Int(0):
+        return None  # rows are counted through all matrices, so a CTA's rows would straddle two blocks
+    number = Axis("$block", op("cdiv", row.extent, height))
+    subscripts = tuple(at(subscript, {row: number * height}) for subscript in slot.subscripts)
+    run = _run(replace(slot, subscripts=subscripts), [*outer, number, last])
+    return (run, height) if run else None
 
 
 def _run(slot: Slot, axes: Sequence[Axis]) -> Expr | None:

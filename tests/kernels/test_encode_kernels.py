@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.checking import USES, cases, device_of
+from support.checking import USES, cases, device_of, kernel_on
 from support.values import normal, raw_bytes
 
 import garrison_dsl as gq
@@ -49,3 +49,42 @@ def test_a_nan_spoils_its_own_block_of_mx_and_no_other(place, name):
     machine = machine_for(values.device, TARGETS[place] if place[:2] == "sm" else None)
     back = quantize_on(machine, gq.loads(USES).format(name), values).dequantize()
     assert back[1, 32:].isnan().all() and back.nansum() == 96
+
+
+def assert_encodes(place, name, values, transposing):
+    """A kernel that reads `values`, or their transpose, writes the bytes of the plain torch implementation."""
+    batch, b = ("B, ", "b, ") if values.ndim == 3 else ("", "")
+    shape, read = ("K, M", "k, m") if transposing else ("M, K", "m, k")
+    source = f"{str(values.dtype).removeprefix('torch.')}[{batch}{shape}]"
+    text = f"{USES}kernel f(x: {source}) -> y: {name}[{batch}M, K] {{ y[{b}m, k] = x[{b}{read}] }}"
+    got = kernel_on(place, text)((values.mT if transposing else values).contiguous().to(device_of(place)))
+    for field, expected in encode(gq.loads(USES).format(name)._ir, values).items():
+        assert raw_bytes(got.fields[field].cpu()) == raw_bytes(expected), field
+
+
+LAYOUTS = {
+    "blocks with ragged edges": ("fp8_block", (150, 272), False),
+    "blocks of several matrices": ("fp8_block", (2, 150, 144), False),
+    "transposed blocks": ("fp8_block", (130, 200), True),
+    "transposed groups": ("fp8_group", (70, 400), True),
+    "transposed long rows": ("fp8_row", (70, 400), True),
+    "transposed with a global scale": ("nvfp4", (70, 144), True),
+    "rows longer than a gathered run": ("fp8_tensor", (2, 8208), False),
+    "rows of several chunks a thread": ("int8_row", (3, 7168), False),
+    "two rows in a CTA": ("fp8_row", (3, 2000), False),
+}
+
+
+@pytest.mark.parametrize(("place", "layout"), cases(list(LAYOUTS), list(LAYOUTS)[::2], places=("sm90",)))
+def test_each_arrangement_of_threads(place, layout):
+    name, shape, transposing = LAYOUTS[layout]
+    assert_encodes(place, name, (normal(*shape) * torch.logspace(-1, 1, shape[-2])[:, None]).bfloat16(), transposing)
+
+
+@pytest.mark.parametrize(("place", "name"), cases(["fp8_group", "int8_group", "mxfp4"], ["fp8_group"]))
+def test_division_is_exact_at_every_magnitude(place, name):
+    coarse = normal(554, 256).bfloat16().double()  # so that quotients fall on ties
+    values = (coarse * torch.logspace(-152, 125, 554, base=2, dtype=torch.float64)[:, None]).float()
+    values[:, 0], values[:, 1], values[:, 2] = -0.0, 0.0, -(2.0**-149)
+    values[::7, 3], values[::11, 130] = torch.inf, -torch.inf
+    assert_encodes(place, name, values, transposing=False)

@@ -12,12 +12,14 @@ GQ_FN uint gq_as_bits(float x) { return __builtin_bit_cast(uint, x); }
 GQ_FN float gq_max(float a, float b) { return a > b || a != a ? a : b; }
 GQ_FN float gq_min(float a, float b) { return a < b || a != a ? a : b; }
 GQ_FN float gq_quotient(float a, float b) { return a / b; }
+GQ_FN float gq_abs(float x) { return gq_as_float(gq_as_bits(x) & 0x7fffffffu); }
 template <class T> GQ_FN T min(T a, T b) { return a < b ? a : b; }
 template <class T> GQ_FN T max(T a, T b) { return a > b ? a : b; }
 
 #include "memory.h"
 #include "scalar.h"
 
+GQ_FN float gq_divide_by_scale(float a, float b) { return gq_divide_or_zero(a, b); }
 GQ_FN float gq_from_float16(uint code) { return gq_from_small_float(code & 0xffff, 5, 10, 15, 0x7bff, 0x7c00, -1); }
 GQ_FN int gq_to_float16(float x) { return gq_to_small_float(x, 5, 10, 15, 0x7c00, 0x7fff, -1); }
 

@@ -12,6 +12,7 @@ typedef unsigned char uchar;
 GQ_FN float gq_as_float(uint bits) { return __uint_as_float(bits); }
 GQ_FN uint gq_as_bits(float x) { return __float_as_uint(x); }
 GQ_FN float gq_quotient(float a, float b) { return __fdividef(a, b); }
+GQ_FN float gq_abs(float x) { return fabsf(x); }
 
 GQ_FN float gq_max(float a, float b) {
   float result;
@@ -27,6 +28,31 @@ GQ_FN float gq_min(float a, float b) {
 
 #include "memory.h"
 #include "scalar.h"
+
+// As gq_divide_or_zero, for a quotient that becomes a narrow code: one outside 2^-51 to 2^51 keeps only its sign and
+// its rough size. It has no branch, and the elements that share a scale share its reciprocal. A product with the
+// correctly rounded reciprocal, corrected once by its remainder, is the correctly rounded quotient.
+GQ_FN float gq_divide_by_scale(float a, float b) {
+  float size = fabsf(b), factor = copysignf(size < 0x1p-40f ? 0x1p110f : size > 0x1p40f ? 0x1p-88f : 1.f, b);
+  float dividend = a * factor, divisor = b == 0.f ? 1.f : b * factor, reciprocal = 1.f / divisor;
+  float quotient = dividend * reciprocal, excess = fmaf(divisor, quotient, -dividend);
+  if (fabsf(excess) < 0x1p127f) quotient = fmaf(-excess, reciprocal, quotient);
+  return b == 0.f ? 0.f : quotient;
+}
+
+// One word of a 16-byte vector. The compiler joins the reads of its four words into one load.
+GQ_FN uint gq_ld_global_word(const void* tensor, int64_t index, int word) {
+  uint4 vector = __ldg(static_cast<const uint4*>(tensor) + index);
+  return word == 0 ? vector.x : word == 1 ? vector.y : word == 2 ? vector.z : vector.w;
+}
+
+GQ_FN void gq_st_global_v2(void* tensor, int64_t index, uint x, uint y) {
+  static_cast<uint2*>(tensor)[index] = uint2{x, y};
+}
+
+GQ_FN void gq_st_global_v4(void* tensor, int64_t index, uint x, uint y, uint z, uint w) {
+  static_cast<uint4*>(tensor)[index] = uint4{x, y, z, w};
+}
 
 GQ_FN float gq_from_float16(uint code) {
   float result;

@@ -24,6 +24,7 @@ GQ_FN uint gq_as_bits(float x) { return as_type<uint>(x); }
 GQ_FN float gq_max(float a, float b) { return a > b || a != a ? a : b; }
 GQ_FN float gq_min(float a, float b) { return a < b || a != a ? a : b; }
 GQ_FN float gq_quotient(float a, float b) { return a / b; }
+GQ_FN float gq_abs(float x) { return gq_as_float(gq_as_bits(x) & 0x7fffffffu); }
 
 // From 10 on the result is 1 in float32, and no implementation can overflow on the way to it.
 GQ_FN float gq_bounded_tanh(float x) { return precise::tanh(gq_min(gq_max(x, -10.f), 10.f)); }
@@ -50,6 +51,8 @@ GQ_FN float gq_divide(float a, float b) {
 }
 
 GQ_FN float gq_divide_or_zero(float a, float b) { return gq_as_bits(b) << 1 ? gq_divide(a, b) : 0.f; }
+GQ_FN float gq_divide_by_scale(float a, float b) { return gq_divide_or_zero(a, b); }
+GQ_FN float gq_divide_by_power_of_two(float a, float b) { return gq_divide(a, b); }
 
 #include "scalar.h"
 

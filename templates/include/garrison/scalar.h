@@ -8,7 +8,6 @@ GQ_FN int gq_sign_extend(uint code, int bits) { return int(code << (32 - bits)) 
 GQ_FN uint gq_deposit(uint word, uint code, int first) { return word | code << first; }
 GQ_FN float gq_from_bfloat16(uint code) { return gq_as_float(code << 16); }
 
-GQ_FN float gq_abs(float x) { return gq_as_float(gq_as_bits(x) & 0x7fffffffu); }
 GQ_FN float gq_neg(float x) { return -x; }
 GQ_FN float gq_floor(float x) { return floorf(x); }
 GQ_FN float gq_ceil(float x) { return ceilf(x); }
@@ -27,6 +26,7 @@ GQ_FN float gq_gelu_tanh(float x) { return 0.5f * x * (1.f + tanhf(0.79788456f *
 #ifndef GQ_OWN_DIVISION
 GQ_FN float gq_divide(float a, float b) { return a / b; }
 GQ_FN float gq_divide_or_zero(float a, float b) { return b == 0.f ? 0.f : a / b; }
+GQ_FN float gq_divide_by_power_of_two(float a, float b) { return a * (1.f / b); }
 #endif
 GQ_FN int gq_differ(float a, float b) { return a != b; }
 GQ_FN int gq_equal(float a, float b) { return a == b; }
@@ -54,11 +54,15 @@ GQ_FN float gq_from_small_float(int code, int exp, int man, int bias, int larges
 
 // Nearest, ties to even, saturating. `lone_nan` is the code of NaN in a type that has no negative zero.
 GQ_FN int gq_to_small_float(float x, int exp, int man, int bias, int largest, int nan, int lone_nan) {
-  uint bits = gq_as_bits(x) & 0x7fffffffu;
-  int below = 23 - man, rebias = (127 - bias) << man;
-  int normal = int((bits + (1u << (below - 1)) - 1 + (((bits >> below) - rebias) & 1)) >> below) - rebias;
-  float steps = gq_as_float(bits) * gq_power_of_two(bias + man - 1);
-  int magnitude = steps < float(1 << man) ? int(rintf(steps)) : normal < largest ? normal : largest;
+  int lowered = (largest >> man) - bias > 90 ? 32 : 0, least = 128 - bias - lowered;  // so that no sum overflows
+  float top = gq_from_small_float(largest, exp, man, bias, largest, -1, -1);
+  float size = fminf(gq_abs(x), top) * gq_power_of_two(-lowered);
+  int binade = int(gq_as_bits(size) >> 23);
+  binade = binade < least ? least : binade;
+  // The addend's last place is worth one step of this binade, so the addition rounds. Its low bits count the codes of
+  // the binades below, so the sum's low bits are the code.
+  uint addend = uint(binade) * ((1u << 23) + (1u << man)) + (uint(23 - man) << 23) - (uint(least) << man);
+  int magnitude = int(gq_as_bits(size + gq_as_float(addend)) & ((1u << (exp + man)) - 1));
   int code = magnitude | int(gq_as_bits(x) >> 31) << (exp + man);
   return x != x ? nan : code == lone_nan ? 0 : code;
 }
