@@ -15,12 +15,12 @@ from garrison_dsl.ir.expr import (
     Real,
     Round,
     Segment,
+    Size,
     Sum,
     op,
     product,
     substitute,
     walk,
-    with_sizes,
 )
 from garrison_dsl.ir.kernels import Definition, Tensor
 from garrison_dsl.ir.lowered import Accumulator, Axis, Guarded, Number, Slot, Within, guarded
@@ -36,7 +36,7 @@ from garrison_dsl.plan.results import Contracted, Gemm, Request
 def run(request: Request) -> Contracted:
     kernel = request.kernel
     tensors = {
-        name: replace(tensor, shape=tuple(simplify(with_sizes(size, request.sizes)) for size in tensor.shape))
+        name: replace(tensor, shape=tuple(simplify(_sized(size, request)) for size in tensor.shape))
         for name, tensor in kernel.tensors.items()
     }
     expander = _Expander(request, tensors)
@@ -83,6 +83,13 @@ def factors_of(expr: Expr, opens_powers: bool = False) -> list[Expr]:
     return [Int(-1), *first]
 
 
+def _sized(expr: Expr, request: Request) -> Expr:
+    known: dict[Expr, Expr] = {Size(name): Int(size) for name, size in request.sizes.items()}
+    if request.open_sum:
+        known[Size(request.open_sum.name)] = request.open_sum.expr
+    return substitute(expr, known)
+
+
 def _is_product(expr: Expr) -> bool:
     return isinstance(expr, Op) and (expr.name in ("*", "neg") or (expr.name == "/" and expr.args[0] != Real(1.0)))
 
@@ -106,7 +113,7 @@ class _Expander:
     def definition(self, definition: Definition) -> Elementwise:
         tensor = self.tensors[definition.tensor.name]
         self.output_axes = tuple(map(Axis, definition.indices, tensor.shape))
-        value = self.expand(with_sizes(definition.value, self.request.sizes), {a.name: a for a in self.output_axes})
+        value = self.expand(_sized(definition.value, self.request), {a.name: a for a in self.output_axes})
         return Elementwise(tensor, self.output_axes, simplify(value))
 
     def expand(self, expr: Expr, axes: dict[str, Axis], rows: frozenset[str] = frozenset()) -> Expr:

@@ -22,7 +22,7 @@ _ROWS = {
 
 def explain(plan: Emitted) -> str:
     request, planner = plan.request, PLANNERS[plan.path]
-    sizes = ", ".join(f"{name}={size}" for name, size in {**request.expected_sizes, **request.sizes}.items())
+    sizes = ", ".join(f"{name}={size}" for name, size in request.all_sizes.items())
     rows = [("path", f"{plan.path}: {planner.summary}")]
     if plan.gemms:
         rows.append(("instruction", planner.instruction(plan)))
@@ -34,6 +34,10 @@ def explain(plan: Emitted) -> str:
     rows += [("scale", f"{show(scale)}: {place}") for scale, place in dict.fromkeys(scale_places(plan))]
     if plan.gemms and needs_encoding(plan.epilogue.tensor):
         rows.append(("output", _where_encoded(plan)))
+    if lengths := request.open_sum:
+        rows.append(("summed size", f"{lengths.name} is read at run time: these binaries serve {lengths}"))
+    elif request.why_sum_is_fixed:
+        rows.append(("summed size", request.why_sum_is_fixed))
     rows.append(("launches", ", ".join(program.name for program in plan.programs)))
     rows.append(("error bound", describe_precision(plan.precision)))
     rows += [("rejected", f"{each.what}: {each.why}") for each in plan.rejections]
@@ -59,7 +63,7 @@ def _on_tensor_cores(plan: Emitted, cores: TensorCores) -> list[tuple[str, str]]
     if cores.pre_pass:
         rows.append(("pre-pass", "A is not stored as aligned runs of the carrier, so a first launch copies it"))
     grids = (each.grid for each in plan.launches.run if each.program.name == "gemm")
-    ctas = sum(constant(grid, plan.request.expected_sizes) for grid in grids)
+    ctas = sum(constant(grid, plan.request.all_sizes) for grid in grids)
     rows += [("rows", _ROWS[cores.matrices.kind]), ("tiling", f"{plan.tiling}, on {ctas} CTAs")]
     picked, estimate = plan.ranking[0]
     bound = lower_bound(plan)

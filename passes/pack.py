@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.ir.addresses import locate
-from garrison_dsl.ir.expr import Int, constant
+from garrison_dsl.ir.expr import Int, op
 from garrison_dsl.ir.lowered import Code, Slot
-from garrison_dsl.ir.simplify import Linear, at, simplify
+from garrison_dsl.ir.simplify import at, is_multiple, simplify
 from garrison_dsl.layout import Layout
 from garrison_dsl.passes.select.operands import dense_start
 from garrison_dsl.plan.operands import OperandPlan, Prepared, Stored
@@ -61,11 +61,12 @@ def _as_stored(plan: Unpacked, b: OperandPlan) -> OperandPlan | None:
         return None
     if recipe.group_fields or not isinstance(recipe.code, Code) or not isinstance(slot := recipe.code.value, Slot):
         return None
-    start, length = dense_start(plan, slot, b.carrier, axes.k), constant(axes.k.extent)
-    if start is None or b.carrier.bits != b.bits or length % b.chunk_values:
+    start, length = dense_start(plan, slot, b.carrier, axes.k), axes.k.extent
+    if start is None or b.carrier.bits != b.bits or not is_multiple(length, b.chunk_values):
         return None
     key, first = locate(plan.tensors[slot.tensor], slot).key, at(start, {axes.row: Int(0)})
-    is_a_matrix = simplify(start - first - axes.row * length) == Int(0) and Linear.of(first).divisor % length == 0
+    starts_a_row = is_multiple(first, length.value) if isinstance(length, Int) else first == Int(0)
+    is_a_matrix = simplify(start - first - axes.row * length) == Int(0) and starts_a_row
     if not is_a_matrix or (isinstance(a, Stored) and a.key == key):  # a tensor has only one tensor map
         return None
     return replace(b, origin=Stored(key, start, Int(1), length, length, recipe), copy="TMA")
@@ -79,15 +80,15 @@ def _packing(key: str, recipe: Recipe, instruction: Instruction, matrices: int) 
     for field in recipe.group_fields:
         field_offsets.append(end)
         end += -(-field.owners * field.thread_bytes // 16) * 16
-    k_tiles = -(-constant(recipe.coordinates.k.extent) // K_TILE)
-    n_tiles = -(-constant(recipe.coordinates.row.extent) // PACKED_ROWS)
     return Packing(
         key=key,
         elements=elements,
         load_words=_widest_loads(recipe.bits),
         field_offsets=tuple(field_offsets),
         packed_tile_bytes=end,
-        tiles=Layout.compact((k_tiles, n_tiles, matrices)),
+        k_tiles=simplify(op("cdiv", recipe.coordinates.k.extent, K_TILE)),
+        n_tiles=simplify(op("cdiv", recipe.coordinates.row.extent, PACKED_ROWS)),
+        matrices=matrices,
     )
 
 

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from garrison_dsl.ir.addresses import locate
 from garrison_dsl.ir.expr import Expr, Int, op, product, rewrite
-from garrison_dsl.ir.lowered import Code, Slot, bit_field, load, word
-from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.lowered import Axis, Code, Slot, bit_field, load, word
+from garrison_dsl.ir.simplify import is_multiple, simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.plan.launch import FAULTS
 from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, THREAD_CODES, WARP_ROWS
@@ -58,10 +58,15 @@ class _PackedTile:
 
     def __init__(self, scope: Scope, stage: PackStage, block: Index, warp: Index) -> None:
         self.scope, self.packing, self.coordinates = scope, stage.packing, stage.recipe.coordinates
-        self.number, tiles = scope.below(block, stage.packing.tiles.size), stage.packing.tiles
-        k_tile, row_block, self.matrix = tiles.coordinate(self.number)
-        self.first_k = scope.below(let("k_tile", scope.count(k_tile)), tiles[0].size) * K_TILE
-        row_block = scope.below(let("row_block", scope.count(row_block)), tiles[1].size)
+        k_tiles, n_tiles, per_matrix = self.packing.k_tiles, self.packing.n_tiles, self.packing.tiles_of_a_matrix
+        self.number = scope.below(block, per_matrix * self.packing.matrices)
+        k_tile, row_block, self.matrix = (
+            self.number % k_tiles,
+            self.number // k_tiles % n_tiles,
+            self.number // per_matrix,
+        )
+        self.first_k = scope.below(let("k_tile", scope.count(k_tile)), k_tiles) * K_TILE
+        row_block = scope.below(let("row_block", scope.count(row_block)), n_tiles)
         self.first_row = row_block * PACKED_ROWS + scope.below(warp, 4) * WARP_ROWS
 
     def element(self, k_half: Index, lane: Index, slot: Expr) -> Places:
@@ -74,14 +79,18 @@ class _PackedTile:
         axes = self.coordinates
         return {
             **axes.of_matrix(self.matrix),
-            axes.row: simplify(op("min", self.first_row + row, axes.row.extent - 1)),
-            axes.k: simplify(op("min", self.first_k + k, axes.k.extent - 1)),
+            axes.row: _held_inside(self.first_row + row, axes.row, PACKED_ROWS),
+            axes.k: _held_inside(self.first_k + k, axes.k, K_TILE),
         }
 
     def store(self, bits: int, byte: Expr, value: Expr) -> None:
         per_tile = self.packing.packed_tile_bytes * 8 // bits
         index = self.number * per_tile + byte // (bits // 8)
         self.scope.store([Store(self.packing.key, bits, index, value)])
+
+
+def _held_inside(place: Expr, axis: Axis, tile: int) -> Expr:
+    return simplify(place if is_multiple(axis.extent, tile) else op("min", place, axis.extent - 1))
 
 
 def _from_its_word(scope: Scope, expr: Expr) -> Expr:

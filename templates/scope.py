@@ -117,6 +117,11 @@ class Scope:
         root = simplify(expr)
         return Translation(self, [root], counts=True).value(root, "int32")
 
+    def index(self, expr: Expr) -> Index:
+        """A count, as a plain number if it is fixed."""
+        root = simplify(expr)
+        return root.value if isinstance(root, Int) else self.count(root)
+
     def holds(self, condition: Expr) -> PrimExpr:
         root = simplify(condition)
         return Translation(self, [root]).condition(root)
@@ -161,6 +166,6 @@ class Scope:
         if isinstance(size, Int | Size):
             return max(size.value, 1) if isinstance(size, Int) else self.value_of(size)
         operations = {"+": tirx.add, "-": tirx.subtract, "*": tirx.multiply, "//": tirx.floordiv, "%": tirx.floormod}
-        operations.update(cdiv=tirx.ceildiv, min=tirx.min, max=tirx.max)
+        operations.update(cdiv=tirx.ceildiv, min=tirx.min, max=tirx.max, clamp=T.clamp)
         operands = (each.value if isinstance(each, Int) else self._extent(each) for each in size.children)
         return operations[size.name](*operands)  # pyrefly: ignore[missing-attribute]

@@ -7,6 +7,7 @@ import argparse
 from garrison_dsl.cli import options
 from garrison_dsl.language import load_module
 from garrison_dsl.passes.explanation import explain
+from garrison_dsl.passes.open_sums import with_sum_open
 from garrison_dsl.passes.pipeline import lower, with_matrices_fixed
 
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     heading, request = options.chosen_request(load_module(arguments.spec), arguments)
-    request = with_matrices_fixed(request)
+    request = with_sum_open(with_matrices_fixed(request))
     # The command's own heading also says which sizes are defaults.
     _, _, rows = explain(lower(request)).partition("\n")
     print(heading, rows, sep="\n")

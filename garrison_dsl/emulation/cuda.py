@@ -119,11 +119,12 @@ def _tensor(parameter: Parameter, value: Any) -> torch.Tensor:
 
 def _encode(program: Program, matrix: TensorMap, raw: dict[str, Any]) -> ctypes.Array[ctypes.c_int64]:
     """The 128 bytes of a CUtensorMap, as runtime/launch.h reads them. It refuses what the driver would."""
-    rows, box_rows = raw[matrix.rows].value, raw[matrix.box_rows].value
-    if min(rows, matrix.columns) < 1 or matrix.row_bytes % 16 or not 1 <= box_rows <= _MOST_BOX_ROWS:
+    given = matrix.rows, matrix.columns, matrix.row_bytes, matrix.box_rows
+    rows, columns, row_bytes, box_rows = (raw[each].value if isinstance(each, str) else each for each in given)
+    if min(rows, columns) < 1 or row_bytes % 16 or not 1 <= box_rows <= _MOST_BOX_ROWS:
         raise _fault(program, f"the driver would refuse {matrix} with {rows} rows, in boxes of {box_rows}")
     start = raw[matrix.tensor].value
-    return (ctypes.c_int64 * 16)(start, rows, matrix.columns, matrix.element_bytes, matrix.row_bytes, box_rows)
+    return (ctypes.c_int64 * 16)(start, rows, columns, matrix.element_bytes, row_bytes, box_rows)
 
 
 def _fault(program: Program, message: str) -> Error:

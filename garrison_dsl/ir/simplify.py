@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from garrison_dsl.ir.expr import COMPARISONS, INTEGER_OPS, LONGEST_CHAIN, Expr, Int, Op, chain, op, substitute, walk
+from garrison_dsl.ir.lengths import is_run_time_length
 from garrison_dsl.ir.lowered import Axis, Var
 from garrison_dsl.ir.ranges import interval
 
@@ -35,6 +36,8 @@ class Linear:
                     pending.append((a, -factor))
                 case Op("*", (a, Int(by))) | Op("*", (Int(by), a)):
                     pending.append((a, factor * by))
+                case Op("*", (a, Op("*", (count, Int(by))))) if is_run_time_length(count):
+                    pending.append((a * count, factor * by))  # this shows how rows of that length are aligned
                 case _:
                     terms[part] = terms.get(part, 0) + factor
         return Linear({term: factor for term, factor in terms.items() if factor}, constant)
@@ -91,6 +94,8 @@ def _simplify_operation(expr: Op) -> Expr:
             return _divide(dividend, divisor)[0]
         case "%", (dividend, Int(divisor)):
             return _divide(dividend, divisor)[1]
+        case "cdiv", (dividend, Int(divisor)) if is_run_time_length(dividend):
+            return _divide(dividend + (divisor - 1), divisor)[0]
         case (("+" | "-" | "*" | "neg"), _):
             return _rejoin(Linear.of(expr)).expr
         case (("min" | "max"), (a, b)):
@@ -151,6 +156,11 @@ def _rejoin(form: Linear) -> Linear:
 def at(expr: Expr, places: dict[Axis, Expr]) -> Expr:
     """The expression at these values of its axes."""
     return simplify(substitute(expr, places))
+
+
+def is_multiple(expr: Expr, factor: int) -> bool:
+    """Whether the expression is known to be a multiple of `factor`."""
+    return Linear.of(expr).divisor % factor == 0
 
 
 def is_constant_over(expr: Expr, axis: Axis, run: int) -> bool:

@@ -85,12 +85,14 @@ def check_kernel_at(kernel: Kernel, sizes: Mapping[str, int]) -> None:
                         _check_in_range(read, axis, tensor.shape[axis], ranges, tensor.span, sizes)
 
 
-def static_sizes(arguments: Sequence[Tensor], lets: Sequence[Definition], output: Definition) -> set[str]:
+def static_sizes(
+    arguments: Sequence[Tensor], lets: Sequence[Definition], output: Definition, with_sums: bool = True
+) -> set[str]:
     definitions = (*lets, output)
     static = set(sizes_in(output.tensor.shape[-1]))
     subscripts: list[E.Expr] = []
     for expr in E.walk(*(definition.value for definition in definitions)):
-        if isinstance(expr, E.Sum):
+        if isinstance(expr, E.Sum) and with_sums:
             static.update(sizes_in(expr.size))
         elif isinstance(expr, E.Read | E.Segment):
             subscripts += expr.children

@@ -31,11 +31,11 @@ class Parameter:
 class TensorMap:
     """How TMA reads a matrix: boxes of 128 swizzled bytes by `box_rows`, with zeros outside."""
 
-    tensor: str  # a parameter's name, as are `rows` and `box_rows`
+    tensor: str  # a parameter's name, as is every other string here
     rows: str
-    columns: int
+    columns: int | str
     element_bytes: int
-    row_bytes: int
+    row_bytes: int | str
     box_rows: str
 
     @property

@@ -29,8 +29,8 @@ class Stored:
     key: str
     start: Expr  # of a row, in elements
     present: Expr  # a row reads as zeros where this is 0
-    length: int
-    pitch: int | None  # set if the rows are evenly spaced, as TMA needs
+    length: Expr
+    pitch: Expr | None  # set if the rows are evenly spaced, as TMA needs
     recipe: Recipe | None = None  # B has one, in whose coordinates `start` is written
 
 

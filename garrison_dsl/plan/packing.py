@@ -14,7 +14,7 @@ from typing import Any
 
 from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.addresses import split_index
-from garrison_dsl.ir.expr import Expr, product, walk
+from garrison_dsl.ir.expr import Expr, constant, product, walk
 from garrison_dsl.ir.lowered import Axis, Register
 from garrison_dsl.layout import Layout
 
@@ -106,11 +106,21 @@ class Packing:
     load_words: tuple[int, ...]  # a thread reads the words of a half in loads of these many words
     field_offsets: tuple[int, ...]
     packed_tile_bytes: int
-    tiles: Layout  # (K tile, N tile, matrix) to the number of a packed tile
+    k_tiles: Expr
+    n_tiles: Expr
+    matrices: int  # at most
 
     @property
-    def tiles_of_a_matrix(self) -> int:
-        return self.tiles[0].size * self.tiles[1].size
+    def tiles(self) -> Layout:
+        """`tile_number` as a layout, where no size is left to run time."""
+        return Layout.compact((constant(self.k_tiles), constant(self.n_tiles), self.matrices))
+
+    @property
+    def tiles_of_a_matrix(self) -> Expr:
+        return self.k_tiles * self.n_tiles
+
+    def tile_number(self, k_tile: Expr, n_tile: Expr, matrix: Expr) -> Expr:
+        return k_tile + n_tile * self.k_tiles + matrix * self.tiles_of_a_matrix
 
     def word_offset(self, half: Any, warp: Any, lane: Any, word: int) -> Any:
         """The byte of a packed tile where a thread's word lies, in integers of any kind. A warp's loads are dense."""

@@ -10,6 +10,7 @@ from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Expr, product
 from garrison_dsl.ir.kernels import Kernel, Tensor
+from garrison_dsl.ir.lengths import Lengths
 from garrison_dsl.ir.lowered import Axis
 from garrison_dsl.ir.precision import Precision
 from garrison_dsl.plan.encoding import Elementwise, Encoding
@@ -36,6 +37,18 @@ class Request:
     may_fold: bool = True  # a K tile's scales lie close enough together to be folded into the carrier
     transposed: bool | None = None  # forces the direction of packing, to match an operand prepared elsewhere
     too_large: str | None = None  # why the tensor-core kernel has no tiling, which shows only after `pack`
+    open_sum: Lengths | None = None  # one of `sizes` that is not compiled in: it steers `schedule` and the error bound
+    why_sum_is_fixed: str | None = None  # for `explain`, where no prepared argument fixes it
+
+    @property
+    def all_sizes(self) -> dict[str, int]:
+        return {**self.expected_sizes, **self.sizes}
+
+    @property
+    def for_any_size(self) -> Request:
+        """The one request that stands for all that differ from this only in sizes that are not compiled in."""
+        lengths = {self.open_sum.name: self.open_sum.multiple} if self.open_sum else {}
+        return replace(self, sizes={**self.sizes, **lengths}, expected_sizes=dict.fromkeys(self.expected_sizes, 1))
 
     @property
     def before_values(self) -> Request:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.ir.expr import Expr, constant, op, product
+from garrison_dsl.ir.expr import Expr, op, product
 from garrison_dsl.ir.lowered import Axis, Within
+from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.plan.encoding import Elementwise, Encoding, WideReduction
 from garrison_dsl.plan.operands import Matrices, OperandPlan, Prepared
 from garrison_dsl.plan.packing import K_TILE, Packing, Recipe
@@ -127,8 +128,8 @@ class TensorCoreStage(GemmStage):
         return self.promotion or K_TILE
 
     @property
-    def k_tiles(self) -> int:
-        return constant(op("cdiv", self.products[0].k.extent, K_TILE))
+    def k_tiles(self) -> Expr:
+        return simplify(op("cdiv", self.products[0].k.extent, K_TILE))
 
     @property
     def mma_tiles(self) -> int:

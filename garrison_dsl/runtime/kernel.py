@@ -17,6 +17,7 @@ from garrison_dsl.ir import kernels
 from garrison_dsl.ir.expr import constant
 from garrison_dsl.language import check_kernel_at
 from garrison_dsl.passes.explanation import explain
+from garrison_dsl.passes.open_sums import with_sum_open
 from garrison_dsl.passes.pipeline import with_matrices_fixed
 from garrison_dsl.plan.results import Emitted, Request
 from garrison_dsl.plan.tiling import Tiling
@@ -183,6 +184,7 @@ class PreparedKernel:
         machine = machine_for(bound.device, self._emulated)
         sized, numbers = self._request(machine, bound.sizes), self._numbers | _numbers(bound)
         request = replace(self._packs_for(machine, sized).request, numbers=numbers, expected_sizes=sized.expected_sizes)
+        request = with_sum_open(request)
         plan = plans.emitted(request, tiling, self._is_shortlisted and policy() == "default")
         tuned = None if tiling else chosen_tiling(machine, plan, may_measure)
         return plans.emitted(request, tuned) if tuned else plan
@@ -198,7 +200,7 @@ class PreparedKernel:
 
     def _warn_if_large(self, plan: Emitted, sizes: Mapping[str, int]) -> None:
         outputs = constant(plan.row_count * plan.column.extent, sizes)
-        if outputs * sum(constant(gemm.axis.extent) for gemm in plan.gemms) >= _LARGE_CALL:
+        if outputs * sum(constant(gemm.axis.extent, sizes) for gemm in plan.gemms) >= _LARGE_CALL:
             self._has_warned = True
             warnings.warn(f"'{self._ir.name}' takes the slow SIMT kernel: {plan.rejections[0].why}", stacklevel=4)
 

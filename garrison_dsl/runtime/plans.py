@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from garrison_dsl.passes import schedule
+from garrison_dsl.passes import schedule, unpack
 from garrison_dsl.passes.emit import packers
 from garrison_dsl.passes.pipeline import PASSES, lower_through
 from garrison_dsl.plan.launch import Preparation, keys_of
@@ -17,38 +17,37 @@ _REMEMBERED = 512
 
 
 def packed(request: Request) -> Packed:
-    return _packed(_for_any_size(request))
+    return _packed(request.for_any_size)
 
 
 def preparation(request: Request) -> Preparation:
-    return _preparation(_for_any_size(request))
+    return _preparation(request.for_any_size)
 
 
 def shortlist(request: Request) -> tuple[Tiling, ...]:
     """Every compiled tiling that a shortlisted plan can take, whatever its sizes."""
-    plan = _shortlisted(_for_any_size(request))
+    plan = _shortlisted(request.for_any_size)
     return plan.candidates or (plan.tiling,)
 
 
 def keys_read(request: Request) -> set[str]:
     """All that a call's launches are given."""
-    general = _for_any_size(request)
+    general = request.for_any_size
     return keys_of(_emitted(general, replace(_scheduled(general).tiling, ctas=0)).launches.run)
 
 
 def emitted(request: Request, tiling: Tiling | None = None, is_shortlisted: bool = False) -> Emitted:
     """With the best tiling for the expected sizes, unless one is given."""
-    general = _for_any_size(request)
-    plan = schedule.for_sizes((_shortlisted if is_shortlisted else _scheduled)(general), request.expected_sizes)
+    general = request.for_any_size
+    plan = (_shortlisted if is_shortlisted else _scheduled)(general)
+    if request.open_sum:
+        plan = replace(plan, request=replace(plan.request, sizes=request.sizes))
+        plan = replace(plan, precision=unpack.precision_of(plan, plan.recipes))
+    plan = schedule.for_sizes(plan, request.expected_sizes)
     # A launch works out its own grid from the sizes, so all sizes that pick a tiling share its launch plan.
     launched = _emitted(general, tiling or replace(plan.tiling, ctas=0))
-    return replace(
-        launched, request=plan.request, tiling=tiling or plan.tiling, ranking=plan.ranking, dropped=plan.dropped
-    )
-
-
-def _for_any_size(request: Request) -> Request:
-    return replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1))
+    chosen = {"tiling": tiling or plan.tiling, "ranking": plan.ranking, "dropped": plan.dropped}
+    return replace(launched, request=plan.request, precision=plan.precision, **chosen)
 
 
 @lru_cache(_REMEMBERED)

@@ -90,14 +90,20 @@ def _tensor_core_launch(
 
 
 def _tensor_maps(stage: TensorCoreStage, signature: Signature, tensors: Mapping[str, Tensor]) -> Iterator[TensorMap]:
+    def number_or_name(size: Size, value: Expr) -> int | str:
+        if isinstance(value, Int):
+            return value.value
+        signature.derive({size: value})
+        return signature.size(size)
+
     def tensor_map(operand: OperandPlan, origin: Stored, rows: Size, box_rows: Size) -> TensorMap:
         assert origin.pitch
         return TensorMap(
             tensor=signature.tensor(origin.key),
             rows=signature.size(rows),
-            columns=origin.length,
+            columns=number_or_name(Size(f"$columns_of_{origin.key}"), origin.length),
             element_bytes=operand.bits // 8,
-            row_bytes=origin.pitch * operand.bits // 8,
+            row_bytes=number_or_name(Size(f"$pitch_of_{origin.key}"), simplify(origin.pitch * operand.bits // 8)),
             box_rows=signature.size(box_rows),
         )
 
@@ -123,7 +129,7 @@ def _declare_tensors(stage: TensorCoreStage, signature: Signature) -> None:
         signature.read(a.value)
     if a.scales:
         signature.read(a.scales.word)
-    signature.read(*stage.matrices.selectors)
+    signature.read(*stage.matrices.selectors, stage.k_tiles)
     for b, recipe in zip((each.b for each in stage.products), stage.recipes):
         signature.tensor(b.origin.key if isinstance(b.origin, Stored) else b.packing.key)
         signature.read(*recipe.registers, *(scale for pair in recipe.scales for scale in pair))

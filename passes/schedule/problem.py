@@ -58,7 +58,7 @@ def problem_of(plan: Packed, cores: TensorCores, least: bool = False) -> Problem
     """Rows are rounded up, so that nearby sizes share one ranking; `least` errs on the low side instead."""
 
     def expected(expr: Expr) -> int:
-        return max(constant(expr, plan.request.expected_sizes), 1)
+        return max(constant(expr, plan.request.all_sizes), 1)
 
     rows, matrices = expected(plan.row_count), cores.matrices
     if matrices.groups:

@@ -186,7 +186,7 @@ def _meet_pins(
         )
     for name, pin in pins.items():
         if name in ("stages", "split_k"):
-            k_tiles = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE))
+            k_tiles = constant(op("cdiv", plan.gemms[0].axis.extent, K_TILE), plan.request.sizes)
             if name == "split_k" and pin.value > k_tiles:
                 message = f"split_k = {pin.value} is more than the {k_tiles} K tiles of {K_TILE} in the sum of {where}"
                 raise error(message, f"use at most {k_tiles}, or remove the pin", pin.span)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.ir.expr import Expr, Int, Real, Segment, constant, op, product, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, Real, Segment, op, product, substitute, walk
 from garrison_dsl.ir.lowered import Accumulator, Number, Slot, guarded
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.text import show
@@ -131,7 +131,7 @@ def _check_operands(plan: Factored) -> None:
         raise Unfit(request.too_large)
     if request.trust == "nothing":
         raise Unfit("some prepared values overflow the carrier")
-    if 0 in (constant(plan.column.extent), *(constant(gemm.axis.extent) for gemm in plan.gemms)):
+    if Int(0) in (plan.column.extent, *(gemm.axis.extent for gemm in plan.gemms)):
         raise Unfit("the B operand is empty")
     first_a, first_b = plan.a_operands[0], plan.b_operands[0]
     for gemm, a, b in zip(plan.gemms, plan.a_operands, plan.b_operands):

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from garrison_dsl.hardware.instructions import BlockScale, Carrier, Instruction
-from garrison_dsl.ir.expr import Expr, constant, op
+from garrison_dsl.ir.expr import Expr, op
 from garrison_dsl.ir.lowered import Guarded, Slot
 from garrison_dsl.ir.numbers import contains_type
+from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import group_size
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import BFLOAT16, FLOAT16
@@ -69,7 +70,7 @@ def _narrow(plan: Factored, a: Operand, form: Form, rejections: list[Rejection])
             continue
         if passed_over:
             rejections.append(passed_over)
-        promotion = _promotion(instruction, scales, constant(a.along.extent))
+        promotion = _promotion(instruction, scales, a.along.extent)
         if _folds_scales(plan, form, instruction.a_type):
             return replace(choice, promotion=K_TILE, folds_scales=True)
         return replace(choice, promotion=promotion)
@@ -138,14 +139,16 @@ def _folds_scales(plan: Factored, a_form: Form, carrier: Carrier) -> bool:
     return allowed and all(Fold.of(b, carrier) for b in plan.b_operands)
 
 
-def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], k: int) -> int | None:
+def _promotion(instruction: Instruction, scales: list[tuple[Expr, int]], k: Expr) -> int | None:
     """After how many products the partial accumulators must join the float32 ones. None means only at the end."""
     for scale, size in scales:
         if size < instruction.k:
             raise Unfit(f"the scale {show(scale)} changes within the {instruction.k} products of one instruction")
     if scales:
         return min(size for _, size in scales)
-    holds_all_of_k = k <= LONGEST_INTEGER_SUM if instruction.sums_integers else instruction.accumulator_bits >= 24
+    holds_all_of_k = (
+        interval(k)[1] <= LONGEST_INTEGER_SUM if instruction.sums_integers else instruction.accumulator_bits >= 24
+    )
     return None if holds_all_of_k else K_TILE
 
 
@@ -173,7 +176,7 @@ def _with_promoted_scales(plan: Factored, choice: Choice) -> Choice:
         scales = [scale for b in plan.b_operands for scale in _promotable_scales(plan, b)]
         if not all(exact_unit(b, instruction.a_type) == 1 for b in plan.b_operands):
             raise Unfit("its core is not exact in float16")
-        return replace(choice, promotion=_promotion(instruction, scales, constant(plan.gemms[0].axis.extent)))
+        return replace(choice, promotion=_promotion(instruction, scales, plan.gemms[0].axis.extent))
     except Unfit as unfit:
         raise Unfit(f"B could overflow float16, which only `prepare` can rule out, and {unfit}") from None
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Carrier, Instruction
 from garrison_dsl.ir.addresses import flat_index, locate
-from garrison_dsl.ir.expr import Expr, Int, Segment, constant, op, product, substitute, walk
+from garrison_dsl.ir.expr import Expr, Int, Segment, op, product, substitute, walk
 from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.lowered import Axis, Code, Slot, Within, guarded, word
 from garrison_dsl.ir.numbers import nearest_code
-from garrison_dsl.ir.simplify import Linear, at, group_size, simplify
+from garrison_dsl.ir.simplify import Linear, at, group_size, is_multiple, simplify
 from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import E2M1, FLOAT32, ElementType
 from garrison_dsl.language.sizes import sizes_in
@@ -99,7 +99,7 @@ def activation_plan(
 ) -> tuple[OperandPlan, Elementwise | None]:
     """A is copied from where it lies if its rows are dense runs of the carrier. Otherwise a pre-pass makes them so."""
     operand, carrier = plan.a_operands[0], instruction.b_type
-    axis, length, present = operand.along, constant(operand.along.extent), operand.guard
+    axis, length, present = operand.along, operand.along.extent, operand.guard
     computed = OperandPlan(
         origin=Computed(guarded(present, Code(value, carrier))),
         dtype=_semantic_type(plan, operand.value),
@@ -113,13 +113,13 @@ def activation_plan(
     start, chunk = dense_start(plan, value, carrier, axis), computed.chunk_values
     pre_pass = None
     keeps_its_bits = carrier.bits == instruction.bits or carrier == E2M1
-    if isinstance(value, Slot) and start is not None and length % chunk == 0 and keeps_its_bits:
+    if isinstance(value, Slot) and start is not None and is_multiple(length, chunk) and keeps_its_bits:
         key = locate(plan.tensors[value.tensor], value).key
     elif carrier.bits < 8:
         return computed, None  # a pre-pass could not store this carrier, which exists only on the chip
     else:
-        pre_pass = _pre_pass(plan, value, carrier, -(-length // chunk) * chunk)
-        key, length = COPIED_A, constant(pre_pass.axes[-1].extent)
+        pre_pass = _pre_pass(plan, value, carrier, simplify(op("cdiv", length, chunk) * chunk))
+        key, length = COPIED_A, pre_pass.axes[-1].extent
         present = Int(1)  # the pre-pass has written zeros for absent rows
         start = simplify(flat_index(pre_pass.axes[:-1], pre_pass.tensor.shape[:-1]) * length)
     by_tma = plan.request.target.has_tma and matrices.kind != "gathered" and present == Int(1)
@@ -146,15 +146,15 @@ def _short_name(element: ElementType) -> str:
     return f"{name}{element.bits}" if has_arguments else name
 
 
-def _pre_pass(plan: Factored, value: Expr, carrier: Carrier, length: int) -> Elementwise:
+def _pre_pass(plan: Factored, value: Expr, carrier: Carrier, length: Expr) -> Elementwise:
     """A dense copy of A in the carrier, with each row padded with zeros to `length`."""
     axis, present = plan.a_operands[0].along, plan.a_operands[0].guard
     used = tuple(each for each in plan.rows if each.name in value.indices | present.indices)
-    padded = Axis(axis.name, Int(length))
-    inside = simplify(op("<", padded, axis.extent))
+    padded = Axis(axis.name, length)
+    inside = Int(1) if padded == axis else simplify(op("<", padded, axis.extent))
     if inside != Int(1):
         value = substitute(value, {axis: Within(padded, axis.extent)})
-    shape = (*(each.extent for each in used), Int(length))
+    shape = (*(each.extent for each in used), length)
     tensor = Tensor(COPIED_A, Format.plain(carrier, len(shape)), shape)
     return Elementwise(tensor, (*used, padded), guarded(present * inside, value), overflows=carrier.bits == 16)
 
@@ -167,7 +167,7 @@ def _row_scales(operand: Operand, instruction: Instruction, scales: tuple[Expr, 
         size = math.gcd(K_TILE, *(group_size(each, axis) for each in scales))
         return RowScales(scale, size, "float32") if scales else None
     code = guarded(operand.guard, Code(scales[0], block.type)) if scales else Int(nearest_code(block.type, 1))
-    last_group = (constant(axis.extent) - 1) // block.group_size
+    last_group = simplify((axis.extent - 1) // block.group_size)
     codes: Expr = Int(0)
     for byte in range(instruction.k_per_scale_word // block.group_size):
         place = op("min", axis // block.group_size + byte, last_group) * block.group_size
@@ -187,8 +187,9 @@ def dense_start(plan: Factored, value: Expr, carrier: Carrier, axis: Axis) -> Ex
     return simplify(first // carrier.bits) if dense and Linear.of(first).divisor % (8 * CHUNK_BYTES) == 0 else None
 
 
-def _pitch(plan: Factored, start: Expr, length: int) -> int | None:
+def _pitch(plan: Factored, start: Expr, length: Expr) -> Expr | None:
     """The elements from one row to the next, if the rows are evenly spaced and do not overlap."""
     row = simplify(flat_index(plan.rows, [axis.extent for axis in plan.rows]))
-    pitch = Linear.of(start).divisor or length
-    return pitch if pitch >= length and not Linear.of(start - row * pitch).divisor else None
+    step = Linear.of(start).divisor
+    pitch = Int(step) if isinstance(length, Int) and step >= length.value else length
+    return None if Linear.of(start - row * pitch).divisor else pitch

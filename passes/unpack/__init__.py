@@ -29,7 +29,7 @@ def run(plan: Selected) -> Unpacked:
             recipe = _recipe(plan, plan.tensor_cores, number, b.origin.unit)
             b_plans[number] = replace(b, origin=replace(b.origin, recipe=recipe))
     recipes = tuple(b.recipe for b in b_plans if isinstance(b.origin, Prepared))
-    return extend(plan, Unpacked, b_plans=tuple(b_plans), precision=_precision(plan, recipes))
+    return extend(plan, Unpacked, b_plans=tuple(b_plans), precision=precision_of(plan, recipes))
 
 
 def verify(plan: Unpacked) -> None:
@@ -126,8 +126,8 @@ def _clamp_gather(expr: Expr) -> Expr:
     return expr
 
 
-def _precision(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
-    k = max((constant(gemm.axis.extent) for gemm in plan.gemms), default=0)
+def precision_of(plan: Selected, recipes: tuple[Recipe, ...]) -> Precision:
+    k = max((constant(gemm.axis.extent, plan.request.sizes) for gemm in plan.gemms), default=0)
     underflow = _FLUSHED if plan.request.target.flushes_subnormals else _SMALLEST_FLOAT32
     precision = Precision.of_float32_sum(k, underflow)
     if plan.tensor_cores is None:

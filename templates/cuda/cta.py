@@ -85,7 +85,10 @@ class Cta:
 def _tensor_map(scope: Scope, matrix: TensorMap) -> PrimExpr:
     """TileLang turns this into a parameter, which the launcher encodes as `matrix` says."""
     by_name = {each.name: scope.parameters[each.key] for each in scope.program.parameters}
-    shape, strides = (matrix.columns, by_name[matrix.rows]), (matrix.element_bytes, matrix.row_bytes)
+    columns, row_bytes = (
+        by_name[each] if isinstance(each, str) else each for each in (matrix.columns, matrix.row_bytes)
+    )
+    shape, strides = (columns, by_name[matrix.rows]), (matrix.element_bytes, row_bytes)
     box, steps = (SWIZZLE_BYTES // matrix.element_bytes, by_name[matrix.box_rows]), (1, 1)
     unsigned, rank, modes = matrix.element_bytes - 1, 2, (0, 3, 2, 0)  # as `GqKernel::describe` names them
     tensor = by_name[matrix.tensor].data

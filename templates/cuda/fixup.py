@@ -59,7 +59,7 @@ class StreamKFixup:
     @T.inline
     def exchange(self, unit: WorkUnit) -> Any:
         """Returns whether this CTA now holds the output tile's whole sums."""
-        owns = unit.first_k_tile + unit.k_tiles == self.cta.stage.k_tiles
+        owns = unit.first_k_tile + unit.k_tiles == self.scheduler.k_tiles
         if not owns:
             self._send()
         if owns and unit.first_k_tile > 0:

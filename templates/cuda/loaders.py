@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from garrison_dsl.ir.expr import Expr, Int, constant, op
+from garrison_dsl.ir.expr import Expr, Int, op
 from garrison_dsl.ir.lowered import guarded, word
-from garrison_dsl.ir.simplify import simplify
+from garrison_dsl.ir.simplify import is_multiple, simplify
 from garrison_dsl.plan.operands import CHUNK_BYTES, SWIZZLE_BYTES, Stored
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, Packing
 from garrison_dsl.plan.stages import TensorCoreStage
@@ -54,9 +54,9 @@ class Loader:
                 depth, row = (
                     (n * (count // 2) + tile // 2, k * 2 + tile % 2) if stage.transposed else (k, n * count + tile)
                 )
-                place = op("min", depth, packing.tiles[0].size - 1), op("min", row, packing.tiles[1].size - 1)
+                place = op("min", depth, packing.k_tiles - 1), op("min", row, packing.n_tiles - 1)
                 matrix = scope.below(unit.rows.matrix, stage.matrices.count)
-                yield number, tile, packing, packing.tiles(*place, matrix) * packing.packed_tile_bytes
+                yield number, tile, packing, packing.tile_number(*place, matrix) * packing.packed_tile_bytes
 
     def _b_packed(self, number: int, stage: Index, tile: int, byte: Index = 0) -> BufferLoad:
         return self.cta.smem[f"b_packed{number}"][stage, tile, byte]
@@ -196,7 +196,8 @@ class CpAsyncLoader(RowLoader):
     def _is_present(self, number: Index, chunk: Index) -> Any:
         """A chunk is filled with zeros past the end of K, and in a row that is out of range."""
         tests = [] if self._origin.present == Int(1) else [self.row_starts[number] >= 0]
-        tests += [chunk < self._origin.length // self.a.chunk_values] if self._origin.length % K_TILE else []
+        if not is_multiple(self._origin.length, K_TILE):
+            tests.append(chunk < self.scope.index(self._origin.length // self.a.chunk_values))
         return tirx.all(*tests) if tests else True
 
 
@@ -250,14 +251,14 @@ class ScaleLoader(RowLoader):
     @T.inline
     def prefetch(self, unit: WorkUnit, number: Index, k_tile: Index) -> None:
         k, size = self.stage.products[0].k, self.scales.group_size
-        last = (constant(k.extent) - 1) // size
+        last = simplify((k.extent - 1) // size)
         if self.has_rows and (number == 0 or k_tile == unit.first_k_tile or k_tile % self.k_tiles_held == 0):
-            group = T.min(k_tile // self.k_tiles_held * ROW_LANES + self.lane_in_row, last)
+            group = T.min(k_tile // self.k_tiles_held * ROW_LANES + self.lane_in_row, self.scope.index(last))
             # Many rows' addresses would not fit the registers. After a shuffle, ptxas cannot keep them across the loop.
             first_row = ptx.shfl_sync(self.first_row, self.cta.lane) if self.own_rows > 4 else self.first_row
             for each in T.unroll(self.own_rows):
                 places = self.row_map.places(unit.rows, self.row_map.row(unit.rows, self._row(each, first_row)))
-                scale = self.scope.at(self.scales.word, {**places, k: self.scope.symbol(group, last) * size})
+                scale = self.scope.at(self.scales.word, {**places, k: self.scope.below(group, last + 1) * size})
                 self.held[each] = self.scope.evaluate(scale, self.scales.dtype)
 
     @T.inline

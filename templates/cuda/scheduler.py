@@ -43,7 +43,8 @@ class WorkUnit:
 class TileScheduler:
     def __init__(self, cta: Cta, row_map: RowMap) -> None:
         stage, scope = cta.stage, cta.scope
-        self.cta, self.row_map, self.k_tiles, self.n_tiles = cta, row_map, stage.k_tiles, constant(stage.n_tiles)
+        self.cta, self.row_map = cta, row_map
+        self.k_tiles, self.n_tiles = scope.index(stage.k_tiles), constant(stage.n_tiles)
         self.group = work.rasterization_group(stage.tiling, row_map.is_permuted)
         # With few rows, keeping pace gains nothing; in a grouped GEMM, too few CTAs read the same rows.
         self.keeps_pace = self.group > 1 and not stage.matrices.groups
