@@ -28,8 +28,10 @@ class Epilogue:
         stage, self.n = cta.stage, constant(cta.stage.column.extent)
         self.first_column = let("first_column", unit.n_tile * self.tiling.block_n)
         self.together = 2 if not stage.transposed and self.n % 2 == 0 else 1  # columns that one store takes
-        self.offsets = [self._offset(tile, which) for tile in range(self.tiling.mma_tiles) for which in range(2)]
-        self.columns = [column for offset in self.offsets[:: self.together] for column in self._columns_from(offset)]
+        tile_step, column_step = (WARP_ROWS, 8) if stage.transposed else (PACKED_ROWS, 1)
+        steps = [tile * tile_step + which * column_step for tile in range(self.tiling.mma_tiles) for which in range(2)]
+        self.offsets = [self._first_offset() + step for step in steps]
+        self.columns = self._columns(steps)
         sums = {Accumulator(number): self._sum(number) for number in range(len(stage.products))}
         values = [self.scope.at(stage.output.value, {**self.rows.fixed, **sums, stage.column: c}) for c in self.columns]
         row_axes = {axis.name for axis in stage.rows}
@@ -110,20 +112,21 @@ class Epilogue:
     def _sum(self, product: int) -> Expr:
         return Register(f"$sum{product}")
 
-    def _offset(self, tile: int, which: int) -> Index:
-        """Where in the N tile one of a thread's columns lies."""
+    def _first_offset(self) -> Index:
+        """Where in the N tile a thread's first column lies."""
         cta = self.cta
         if self.stage.transposed:
-            return (cta.warp * 2 + tile) * WARP_ROWS + which * 8 + cta.lane // 4
-        packed = cta.warpgroup * self.tiling.mma_tiles + tile
-        return packed * PACKED_ROWS + cta.warp_in_group * WARP_ROWS + cta.lane // 4 * 2 + which
+            return cta.warp * 2 * WARP_ROWS + cta.lane // 4
+        return cta.warpgroup * self.tiling.mma_tiles * PACKED_ROWS + cta.warp_in_group * WARP_ROWS + cta.lane // 4 * 2
 
-    def _columns_from(self, offset: Index) -> list[Expr]:
-        """Columns past the edge are computed as the last ones, and then not stored."""
-        count, number = self.n // self.together, (self.first_column + offset) // self.together
-        number = number if self.n % self.tiling.block_n == 0 else T.min(number, count - 1)
-        first = self.scope.below(let("column_pair" if self.together > 1 else "column", number), count) * self.together
-        return [first + each for each in range(self.together)]
+    def _columns(self, steps: list[int]) -> list[Expr]:
+        """Without an edge, they differ by constants, and so share one address. Past it, the last ones come again."""
+        together, count = self.together, self.n // self.together
+        first = let("first_own", (self.first_column + self.offsets[0]) // together)
+        if self.n % self.tiling.block_n == 0:
+            return [self.scope.below(first, count - steps[-1] // together) * together + step for step in steps]
+        clamped = [let("own", T.min(first + step // together, count - 1)) for step in steps[::together]]
+        return [self.scope.below(each, count) * together + which for each in clamped for which in range(together)]
 
     def _stored_columns(self) -> list[Expr]:
         if not self.stage.scatters_columns:

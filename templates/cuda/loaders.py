@@ -178,20 +178,21 @@ class CpAsyncLoader(RowLoader):
             for number in T.unroll(self.own_rows):
                 row = self._row(number, self.first_row)
                 if (chunks >= ROW_LANES or self.lane_in_row < chunks) and row < unit.rows.count:
+                    first = k_tile * chunks + self.lane_in_row
+                    # Widened before the box is added, so that a row's boxes share one address.
+                    start = T.cast(self.row_starts[number] + first, "int64") * size
                     for box in tuple(range(-(-chunks // BOX_CHUNKS))):
-                        chunk = k_tile * chunks + box * BOX_CHUNKS + self.lane_in_row
-                        present = self._is_present(number, chunk)
-                        source = T.cast(self._if_present(present, self.row_starts[number] + chunk), "int64") * size
+                        present = self._is_present(number, first + box * BOX_CHUNKS)
                         ptx.cp_async[size](
                             self.cta.a_chunk(stage, box, row, self.lane_in_row, row % 8),
                             self.scope.tensor(self._origin.key),
-                            source,
+                            self._if_present(present, start + box * BOX_CHUNKS * size),
                             present,
                         )
 
-    def _if_present(self, present: Any, chunk: Index) -> Index:
+    def _if_present(self, present: Any, byte: Index) -> Index:
         """cp.async wants a valid address even where it reads nothing."""
-        return chunk if present is True else T.Select(present, chunk, 0)
+        return byte if present is True else T.Select(present, byte, T.int64(0))
 
     def _is_present(self, number: Index, chunk: Index) -> Any:
         """A chunk is filled with zeros past the end of K, and in a row that is out of range."""
