@@ -242,6 +242,8 @@ class ScaleLoader(RowLoader):
         self.scales, self.per_k_tile = self.a.scales, K_TILE // self.a.scales.group_size
         self.k_tiles_held = ROW_LANES // self.per_k_tile
         self.held = local("held_scales", (self.own_rows,), self.scales.dtype)
+        # The reads of the tallest tiles follow the stage's TMA copies. Ahead of them, they cost up to 8%.
+        self.reads_early, self._number = self.own_rows <= 8, 0
 
     @staticmethod
     def arrivals(stage: TensorCoreStage) -> int:
@@ -249,11 +251,21 @@ class ScaleLoader(RowLoader):
         assert stage.a.scales
         return row_warps(stage) * WARP // ROW_LANES * (K_TILE // stage.a.scales.group_size)
 
-    @T.inline
     def prefetch(self, unit: WorkUnit, number: Index, k_tile: Index) -> None:
+        self._number = number
+        if self.reads_early:
+            self._read(unit, k_tile)
+
+    def load(self, unit: WorkUnit, stage: Index, k_tile: Index) -> None:
+        if not self.reads_early:
+            self._read(unit, k_tile)
+        self._store(stage, k_tile)
+
+    @T.inline
+    def _read(self, unit: WorkUnit, k_tile: Index) -> None:
         k, size = self.stage.products[0].k, self.scales.group_size
         last = simplify((k.extent - 1) // size)
-        if self.has_rows and (number == 0 or k_tile == unit.first_k_tile or k_tile % self.k_tiles_held == 0):
+        if self.has_rows and (self._number == 0 or k_tile == unit.first_k_tile or k_tile % self.k_tiles_held == 0):
             group = T.min(k_tile // self.k_tiles_held * ROW_LANES + self.lane_in_row, self.scope.index(last))
             # Many rows' addresses would not fit the registers. After a shuffle, ptxas cannot keep them across the loop.
             first_row = ptx.shfl_sync(self.first_row, self.cta.lane) if self.own_rows > 4 else self.first_row
@@ -263,7 +275,7 @@ class ScaleLoader(RowLoader):
                 self.held[each] = self.scope.evaluate(scale, self.scales.dtype)
 
     @T.inline
-    def load(self, unit: WorkUnit, stage: Index, k_tile: Index) -> None:
+    def _store(self, stage: Index, k_tile: Index) -> None:
         if self.has_rows and self.lane_in_row // self.per_k_tile == k_tile % self.k_tiles_held:
             for each in T.unroll(self.own_rows):
                 place = self._place(self._row(each, self.first_row))
