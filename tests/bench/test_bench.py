@@ -26,6 +26,13 @@ def test_a_run_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert "Speed over TorchAO" in capsys.readouterr().out and "<svg" in (tmp_path / "times.svg").read_text()
 
 
+def test_in_place_prepares_nothing(tmp_path):
+    command = ["bench", "--workload", "mxfp4", "--target", "cpu", "--dims", "M=2,N=64,K=128", "--in-place"]
+    assert main([*command, "--json", str(tmp_path / "times.json")]) == 0
+    (result,) = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert (result["weight_bytes"], result["prepared_bytes"]) == (64 * 128 * 17 // 32, 0)
+
+
 def test_a_peer_that_is_wrong_or_broken_is_left_out_with_the_reason(monkeypatch, capsys):
     def broken(*_):
         raise RuntimeError("out of luck")
