@@ -11,7 +11,7 @@ from typing import Any
 from garrison_dsl.errors import Error
 from garrison_dsl.passes import contract, emit, factor, pack, schedule, select, unpack
 from garrison_dsl.passes.schedule.tensor_cores import any_fits
-from garrison_dsl.passes.select.operands import grouped_counts
+from garrison_dsl.passes.select.operands import matrix_counts
 from garrison_dsl.plan.results import Emitted, Factored, Packed, Request
 
 
@@ -72,16 +72,16 @@ def with_matrices_fixed(request: Request) -> Request:
     """A model's number of experts never changes, so a call fixes it even where no prepared argument does."""
     if len(request.expected_sizes) < 2 or not request.target.instructions:
         return request
-    names = _grouped_counts(replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1)))
+    names = _matrix_counts(replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1)))
     expected = {name: size for name, size in request.expected_sizes.items() if name not in names}
     fixed = {name: request.expected_sizes[name] for name in sorted(names)}
     return replace(request, sizes={**request.sizes, **fixed}, expected_sizes=expected)
 
 
 @lru_cache(maxsize=256)
-def _grouped_counts(request: Request) -> set[str]:
+def _matrix_counts(request: Request) -> set[str]:
     plan = lower_through(request, "factor")
-    return grouped_counts(plan) if plan.gemms else set()
+    return matrix_counts(plan) if plan.gemms else set()
 
 
 def lower(request: Request) -> Emitted:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 
 from garrison_dsl.hardware.instructions import Carrier, Instruction
@@ -46,17 +45,12 @@ def selectors_of(plan: Factored) -> list[Within]:
     return selectors
 
 
-def is_grouped(plan: Factored, selectors: list[Within]) -> bool:
-    """Whether neighbouring rows can meet different matrices."""
-    return any(plan.rows[-1].name in each.indices for each in selectors)
-
-
-def grouped_counts(plan: Factored) -> set[str]:
-    """The sizes that count a grouped GEMM's matrices, and not its rows too. Its table of groups needs them fixed."""
-    with suppress(Unfit):
-        if is_grouped(plan, selectors := selectors_of(plan)):
-            return {*sizes_in(*(each.size for each in selectors))} - {*sizes_in(plan.row_count)}
-    return set()
+def matrix_counts(plan: Factored) -> set[str]:
+    """The sizes that count B's matrices, and not the rows too."""
+    try:
+        return {*sizes_in(*(each.size for each in selectors_of(plan)))} - {*sizes_in(plan.row_count)}
+    except Unfit:
+        return set()
 
 
 def find_matrices(plan: Factored) -> Matrices:
@@ -65,7 +59,7 @@ def find_matrices(plan: Factored) -> Matrices:
         return Matrices("flat")
     if any(each.size == Int(0) for each in selectors):
         raise Unfit(f"{show(selectors[0])} has no matrices to choose from")
-    if not is_grouped(plan, selectors):
+    if not any(plan.rows[-1].name in each.indices for each in selectors):
         used = [number for number, axis in enumerate(plan.rows) if any(axis.name in s.indices for s in selectors)]
         return Matrices("batched", tuple(selectors), batch_axes=max(used) + 1)
     if not all(isinstance(each.size, Int) for each in selectors):

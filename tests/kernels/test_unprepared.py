@@ -141,6 +141,13 @@ def test_every_call_reads_the_weights_anew(place, format):
     kernel.check(kernel(**inputs), **inputs)
 
 
+def test_ids_into_no_matrices_give_zeros():
+    text = """kernel f(x: bfloat16[J, M, K], ids: int32[J], w: bfloat16[E, N, K]) -> y: float32[J, M, N] {
+      y[j, m, n] = sum[k](x[j, m, k] * w[ids[j], n, k]) }"""
+    x, w = torch.ones(2, 3, 128).bfloat16(), torch.ones(0, 64, 128).bfloat16()
+    assert torch.equal(kernel_on("sm90", text)(x, torch.zeros(2, dtype=torch.int32), w), torch.zeros(2, 3, 64))
+
+
 def test_pins_for_the_simt_kernel_still_choose_it():
     text = linear("mxfp4").replace("k]) }", "k]); on sm90 { block_n = 32 } }")
     plan = check_random("sm90", text, SIZES, prepare=()).plan
