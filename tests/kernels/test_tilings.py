@@ -12,8 +12,8 @@ from garrison_dsl.tensors import random_inputs
 # block_m, block_n, consumer threads, family
 SHAPES = [(m, n, t, "wgmma") for m in (8, 16, 32, 64, 128) for n, t in ((64, 128), (128, 128), (128, 256), (256, 256))]
 SHAPES += [(256, 128, 256, "wgmma"), (16, 256, 512, "wgmma"), (8, 64, 128, "mma"), (32, 256, 256, "mma")]
-SHAPES += [(8, 64, 512, "mma"), (16, 128, 512, "mma"), (64, 64, 512, "wgmma"), (128, 64, 256, "wgmma")]  # in teams
-SHAPES += [(16, 64, 384, "mma"), (64, 64, 384, "wgmma")]  # in three teams
+SHAPES += [(8, 64, 512, "mma"), (16, 128, 512, "mma"), (64, 64, 512, "wgmma"), (128, 64, 256, "wgmma")]  # in K slices
+SHAPES += [(16, 64, 384, "mma"), (64, 64, 384, "wgmma")]  # in three K slices
 NAMES = ["-".join(map(str, shape)) for shape in SHAPES]
 
 
@@ -42,10 +42,10 @@ PROMOTING = {
     "two parts of rows": ("fp8_group", "fp8_block", 256, 128, 256),
     "two tiles in turn": ("fp8_group", "int4_group", 64, 256, 256),
     "short runs in turn": ("mxfp8", "mxfp8", 32, 64, 128),
-    "teams": ("fp8_row", "mxfp4", 128, 64, 256),
+    "K slices": ("fp8_row", "mxfp4", 128, 64, 256),
     "two parts with no scales": ("fp8_row", "fp8_row", 256, 128, 256),
-    "three teams": ("fp8_row", "int4_group", 64, 64, 384),
-    "teams that read scales late": ("fp8_group", "fp8_block", 256, 64, 256),
+    "three K slices": ("fp8_row", "int4_group", 64, 64, 384),
+    "K slices that read scales late": ("fp8_group", "fp8_block", 256, 64, 256),
     "integer parts": ("int8_group", "int8_group", 256, 64, 128),
 }
 
@@ -66,7 +66,7 @@ def test_partial_sums_are_promoted_in_parts(place, name):
 
 
 @pytest.mark.parametrize("place", ["sm90", GPU])
-def test_teams_know_their_steps_in_a_share_that_wraps_round(place):
+def test_k_slices_know_their_k_tiles_in_a_share_that_wraps_round(place):
     """The gradient of a format with a codebook for each row is the one kernel whose consumers use a step's number."""
     format = "format codebook[n, k] { q: uint3[n, k]; book: float16[n, q]; decode book }"
     text = linear("codebook", y="float32", uses=format).replace("[N, K])", "[K, N])").replace("w[n, k]", "w[k, n]")
