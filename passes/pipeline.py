@@ -72,7 +72,7 @@ def with_matrices_fixed(request: Request) -> Request:
     """A model's number of experts never changes, so a call fixes it even where no prepared argument does."""
     if len(request.expected_sizes) < 2 or not request.target.instructions:
         return request
-    names = _matrix_counts(replace(request, expected_sizes=dict.fromkeys(request.expected_sizes, 1)))
+    names = _matrix_counts(request.for_any_size)
     expected = {name: size for name, size in request.expected_sizes.items() if name not in names}
     fixed = {name: request.expected_sizes[name] for name in sorted(names)}
     return replace(request, sizes={**request.sizes, **fixed}, expected_sizes=expected)
