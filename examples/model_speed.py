@@ -49,7 +49,7 @@ def garrison(format: str, weight: Tensor) -> nn.Module:
 def humming(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """With its default tilings, and dependent launch."""
     layer = peer.transformed("int4_group", "bfloat16", weight)
-    return peer.dense(layer, peer.default_tilings(layer, "dense", BATCHES, is_dependent=True))
+    return peer.dense(layer, peer.default_tilings(layer, "dense", BATCHES))
 
 
 def bitsandbytes(weight: Tensor) -> nn.Module:

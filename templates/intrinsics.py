@@ -95,4 +95,6 @@ sync_block = intrinsic("sync_block")
 subwarp_max = intrinsic("subwarp_max", VALUE, VALUE, result="float32")
 subwarp_sum = intrinsic("subwarp_sum", VALUE, VALUE, result="float32")
 # Only CUDA has these.
+griddepcontrol_wait = intrinsic("griddepcontrol_wait")
+griddepcontrol_launch_dependents = intrinsic("griddepcontrol_launch_dependents")
 st_global_vector = {words: intrinsic(f"st_global_v{words}", VALUE, VALUE, *[VALUE] * words) for words in (2, 4)}

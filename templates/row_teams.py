@@ -195,7 +195,7 @@ def _runs(encoding: Encoding) -> Expr:
 
 def _is_vector_load(expr: Expr) -> bool:
     """One that needs neither a reduction's index nor its result."""
-    is_load = isinstance(expr, Call) and expr.name in ("ld_global_word", "ld_global_own_word")
+    is_load = isinstance(expr, Call) and expr.name == "ld_global_word"
     return is_load and not has_loose_index(expr) and Register not in expr.kinds
 
 

@@ -35,6 +35,7 @@ class Scope:
     def __init__(self, program: Program, target: Target, dialect: Dialect) -> None:
         """Declares the parameters of the function that is being traced."""
         self.program, self.dialect, self.conversions = program, dialect, Conversions(target)
+        self.is_dependent = target.has_dependent_launch
         self.tensors = {tensor.name: tensor for tensor in program.tensors}
         self.headers, self.definitions = [dialect.header], list[str]()
         self.placed: dict[Buffer, Placed] = {}

@@ -9,9 +9,11 @@ from typing import Any
 
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.plan.launch import BLOCK, Dialect, Program
+from garrison_dsl.plan.stages import TensorCoreStage
 from garrison_dsl.plan.work import GRID
 from garrison_dsl.templates import compat
 from garrison_dsl.templates.compat import PrimExpr, T, build, tirx
+from garrison_dsl.templates.intrinsics import griddepcontrol_launch_dependents, griddepcontrol_wait
 from garrison_dsl.templates.scope import Scope
 
 
@@ -37,6 +39,10 @@ def trace(program: Program, target: Target, dialect: Dialect) -> Traced:
 def _on_grid(scope: Scope, template: Callable[..., None]) -> None:
     with T.Kernel(scope.size(GRID), threads=scope.program.threads) as block:
         tid = T.get_thread_binding()
+        # The tensor-core kernel has work to do before it waits.
+        if scope.is_dependent and not isinstance(scope.program.stage, TensorCoreStage):
+            griddepcontrol_launch_dependents()
+            griddepcontrol_wait()
         template(scope, scope.program.stage, block, tid)
 
 

@@ -9,7 +9,7 @@ from garrison_dsl.backends.base import Launcher
 from garrison_dsl.backends.launcher import cuda_launcher
 from garrison_dsl.backends.library import HOST_FLAGS, LibraryBackend
 from garrison_dsl.hardware.targets import Target
-from garrison_dsl.plan.launch import Dialect, Program
+from garrison_dsl.plan.launch import DeviceSource, Dialect, Program
 from garrison_dsl.toolchain.cache import cached, lookup
 from garrison_dsl.toolchain.cuda_compilers import compiler_for, compiler_to_run
 from garrison_dsl.toolchain.tools import cuda_tool, headers_digest, run_tool
@@ -23,9 +23,14 @@ class Cuda(LibraryBackend):
     def tilelang_target(self, target: Target) -> dict[str, str]:
         return {"kind": "cuda", "arch": target.arch}
 
+    def kernel_text(self, program: Program, generated: DeviceSource, prelude: list[str]) -> str:
+        """A load through a restricted pointer counts as constant, so it could move above a dependent launch's wait."""
+        return super().kernel_text(program, generated, prelude).replace(" __restrict__", "")
+
     def host_source(self, program: Program, target: Target) -> tuple[str, list[str]]:
         cubin = self.assemble(program, target).read_bytes()
-        return cuda_launcher(program, self.source(program, target), cubin), [*HOST_FLAGS, "-O1"]
+        text = cuda_launcher(program, self.source(program, target), cubin, target.has_dependent_launch)
+        return text, [*HOST_FLAGS, "-O1"]
 
     def load(self, program: Program, target: Target) -> Launcher:
         compiler_to_run(target.chip)
@@ -34,7 +39,7 @@ class Cuda(LibraryBackend):
     def emulate(self, program: Program, target: Target) -> Launcher:
         from garrison_dsl.emulation import cuda
 
-        return cuda.load(program, self.source(program, target), target.capability * 10)
+        return cuda.load(program, self.source(program, target), target.capability * 10, target.has_dependent_launch)
 
     def show(self, program: Program, target: Target, language: str) -> str:
         if language == "ptx":

@@ -18,7 +18,7 @@ def cpu_launcher(program: Program, source: DeviceSource) -> str:
     return source.text + '\n#include "garrison/threads.h"\n' + _entry(program, "ii", body)
 
 
-def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
+def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, is_dependent: bool) -> str:
     first_tensor = next(index for index, each in enumerate(program.parameters) if each.dtype == "tensor")
     lines = [
         f'static GqKernel kernel(image, "{source.entry}");',
@@ -34,7 +34,7 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes) -> str:
             f"GqTensorMap {each.name};",
             f"if (!status) status = kernel.describe(&{each.name}, {each.tensor}, {each.data_type}, {shape});",
         ]
-    shape = f"{program.cluster}, {program.threads}, {source.shared_bytes}"
+    shape = f"{program.cluster}, {program.threads}, {source.shared_bytes}, {str(is_dependent).lower()}"
     lines += [
         f"void* parameters[] = {{{', '.join(f'&{name}' for name in source.arguments)}}};",
         f"if (!status) status = kernel.launch(device, ctas, {shape}, parameters);",

@@ -29,7 +29,7 @@ def _humming(model: Model, weights: Mapping[str, QuantizedTensor], dense: Mappin
     }
     slots = model.sizes.get("J", 1)
     kind, timed = "indexed" if model.is_routed else "dense", [rows * slots for rows in model.rows]
-    tilings = {name: humming.default_tilings(layer, kind, timed, is_dependent=True) for name, layer in layers.items()}
+    tilings = {name: humming.default_tilings(layer, kind, timed) for name, layer in layers.items()}
     gate = partial(humming.gated, layers["down"])
 
     def experts(x: Tensor, ids: Tensor, p: Tensor) -> Callable[[], Tensor]:
@@ -63,6 +63,7 @@ def _add_norm(x: Tensor, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
 def _deep_gemm(model: Model, weights: Mapping[str, QuantizedTensor], dense: Mapping[str, Tensor]) -> Layer:
     """The masked layout for decoding, and the contiguous one for many tokens. The glue touches no row of padding."""
     library, (experts, slots, width, inner) = importlib.import_module("deep_gemm"), map(model.sizes.__getitem__, "EJKI")
+    library._C.set_pdl(True)
     up, down = (_codes_and_scales([weights[name] for name in names]) for names in (("gate", "up"), ("down",)))
 
     def layer(x: Tensor, ids: Tensor, p: Tensor) -> Callable[[], Tensor]:
@@ -85,14 +86,10 @@ def _deep_gemm(model: Model, weights: Mapping[str, QuantizedTensor], dense: Mapp
         spread, gate, gather = (_compiled(each, x.device) for each in (_spread, _gate, _gather))
 
         def call() -> Tensor:
-            library._C.set_pdl(True)  # a setting of the whole process
-            try:
-                spread(x, *first.destination)
-                multiply(first.a, up, first.d)
-                gate(first.output, *second.destination)
-                multiply(second.a, down, second.d)
-            finally:
-                library._C.set_pdl(False)
+            spread(x, *first.destination)
+            multiply(first.a, up, first.d)
+            gate(first.output, *second.destination)
+            multiply(second.a, down, second.d)
             return gather(second.output, places.view(-1, slots), p.view(-1, slots))
 
         return call

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -52,11 +53,14 @@ def transformed(weights: str, activations: str, values: Tensor, multiple: int = 
     return layer
 
 
-def default_tilings(layer: Any, kind: str, timed: Collection[int], is_dependent: bool = False) -> list[Any]:
+def default_tilings(layer: Any, kind: str, timed: Collection[int], is_held_to_sm80: bool = False) -> list[Any]:
     """Those for the ranges of rows that are timed. Left to itself, Humming would compile every range."""
-    defaults = _module("tune").get_heuristics_config(layer.humming_config, gemm_type=kind)
+    tune, own = _module("tune"), layer.humming_config.sm_version
+    with patch.dict(tune.heuristics_map, {own: tune.heuristics_map[80]} if is_held_to_sm80 else {}):
+        defaults = tune.get_heuristics_config(layer.humming_config, gemm_type=kind)
+    settings = {"mma_type": "mma"} if is_held_to_sm80 else {"use_pdl": own >= 90}
     wanted = (entry for entry in defaults if any(entry[0] < each <= entry[1] for each in timed))
-    return [[low, high, tiling | {"use_pdl": True} if is_dependent else tiling] for low, high, tiling in wanted]
+    return [[low, high, tiling | settings] for low, high, tiling in wanted]
 
 
 def dense(layer: Any, tilings: list[Any]) -> Callable[..., Tensor]:
@@ -84,18 +88,17 @@ def gated(layer: Any, products: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _dense(workload: Workload, layer: Any, x: Tensor | QuantizedTensor) -> Callable[[], Tensor]:
-    is_dependent = workload.form == "quantizing"
-    product = dense(layer, default_tilings(layer, "dense", _timed(workload, x.shape[0]), is_dependent))
+    product = dense(layer, default_tilings(layer, "dense", _timed(workload, x.shape[0]), workload.is_held_to_sm80))
     if isinstance(x, QuantizedTensor):
         return partial(product, x.fields["q"], input_scale=x.fields["s"].view(x.shape[0], -1))
-    if workload.form != "gated":
-        return partial(product, x, use_pdl=is_dependent)
-    gate = partial(_module("ops").process_input, **_GATED_SILU)
-    return lambda: gate(product(x))[0]
+    if workload.form == "gated":
+        return lambda: gated(layer, product(x))[0]
+    return partial(product, x, use_pdl=not workload.is_held_to_sm80)
 
 
 def _grouped(workload: Workload, layer: Any, x: Tensor, ids: Tensor) -> Callable[[], Tensor]:
-    return partial(indexed(layer, default_tilings(layer, "indexed", _timed(workload, ids.numel())), ids), x)
+    tilings = default_tilings(layer, "indexed", _timed(workload, ids.numel()), workload.is_held_to_sm80)
+    return partial(indexed(layer, tilings, ids), x)
 
 
 def _timed(workload: Workload, rows: int) -> set[int]:

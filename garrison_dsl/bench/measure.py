@@ -101,7 +101,8 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
     exact_layer = _layer(kernel, cells[0], exact_weights)
     rivals = Rivals()
     if job.workload and isinstance(w := weights["w"], QuantizedTensor | torch.Tensor):
-        rivals.build(job.workload, w)
+        is_held = bool(machine_for(device, cells[0].target).target.assembled_for)
+        rivals.build(replace(job.workload, is_held_to_sm80=is_held), w)
     further = {name: value for name, value in weights.items() if name != "w"}  # peers are built from `w` alone
     prepared = [kernel.prepare(**layer.unprepared) for layer in layers if _compares_with_prepared(job)]
     for sizes in map(_sizes, cells):

@@ -40,7 +40,11 @@ def peers_for(workload: Workload, device: torch.device) -> list[Peer]:
     on_cuda = device.type == "cuda"
     peers = []
     if on_cuda:
-        peers += [replace(PEERS[name], is_dependent=workload.form == "quantizing") for name in workload.peers]
+        peers += [PEERS[name] for name in workload.peers]
+        if workload.is_held_to_sm80:  # no other peer can be
+            peers = [
+                replace(each, name="Humming for SM80", is_dependent=False) for each in peers if each.name == "Humming"
+            ]
     elif workload.form == "rounded":
         peers += [PEERS["ggml"], PEERS["ggml repacked"]] if device.type == "cpu" else []
     elif workload.form == "linear":
@@ -126,6 +130,7 @@ def _ggml(repacked: bool, workload: Workload, w: QuantizedTensor, dense: Tensor)
 def _deep_gemm(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
     """It wants scales that vary by row with the rows innermost, and adds to `c` in place."""
     library, codes, scales = importlib.import_module("deep_gemm"), w.fields["q"].clone(), w.fields["s"].clone()
+    library._C.set_pdl(True)
     aligned = library.get_mn_major_tma_aligned_tensor
 
     def layer(x: QuantizedTensor, c: Tensor | None = None) -> Callable[[], Tensor]:
@@ -163,12 +168,12 @@ def _torchao(workload: Workload, w: QuantizedTensor, dense: Tensor) -> Layer:
 PEERS = {
     peer.name: peer
     for peer in (
-        Peer("Humming", "humming-kernels", humming_layer, 0.2),
+        Peer("Humming", "humming-kernels", humming_layer, 0.2, is_dependent=True),
         Peer("torch int4", "torch", _torch_int4),
         Peer("GemLite", "gemlite", _gemlite, 0.05),
         Peer("bitsandbytes", "bitsandbytes", _bitsandbytes, 0.05),
         Peer("_scaled_mm", "torch", _scaled_mm),
-        Peer("DeepGEMM", "sgl-deep-gemm", _deep_gemm),
+        Peer("DeepGEMM", "sgl-deep-gemm", _deep_gemm, is_dependent=True),
         Peer("TorchAO", "torchao", _torchao, 0.2),
         Peer("ggml", "llama-cpp-python", partial(_ggml, False), own_version=ggml.version),
         Peer("ggml repacked", "llama-cpp-python", partial(_ggml, True), own_version=ggml.version),

@@ -43,6 +43,7 @@ class Workload:
     form: str = "linear"  # a key of `_KERNELS`
     cells: Sequence[Mapping[str, int]] = CELLS
     prepares: bool = True  # otherwise the weights change from call to call, as a gradient's operands do
+    is_held_to_sm80: bool = False  # Garrison runs SM80's code on a later GPU, so Humming takes its tilings for an A100
 
     @property
     def text(self) -> str:

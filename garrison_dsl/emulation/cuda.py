@@ -37,12 +37,13 @@ class _Launch(ctypes.Structure):
         ("cluster", ctypes.c_int64),
         ("threads", ctypes.c_int64),
         ("shared_bytes", ctypes.c_int64),
+        ("is_dependent", ctypes.c_int64),
         ("reverse", ctypes.c_int64),
         ("seconds_per_block", ctypes.c_double),
     )
 
 
-def load(program: Program, source: DeviceSource, arch: int) -> Callable[..., None]:
+def load(program: Program, source: DeviceSource, arch: int, is_dependent: bool = False) -> Callable[..., None]:
     """A function of one value for each of the program's parameters, and then the number of CTAs."""
     if arch not in ARCHITECTURES:
         raise error(f"architecture {arch} cannot be emulated", f"choose one of {', '.join(map(str, ARCHITECTURES))}")
@@ -50,7 +51,7 @@ def load(program: Program, source: DeviceSource, arch: int) -> Callable[..., Non
         raise _fault(program, f"a CTA cannot have {program.threads} threads")
     runtime = _runtime()
     library = ctypes.CDLL(str(kernel_library(source, arch, program.fuses_multiply_add)))
-    return _Kernel(program, source, runtime, ctypes.cast(library[THREAD_SYMBOL], ctypes.c_void_p))
+    return _Kernel(program, source, runtime, ctypes.cast(library[THREAD_SYMBOL], ctypes.c_void_p), is_dependent)
 
 
 @cache
@@ -66,6 +67,7 @@ class _Kernel:
     source: DeviceSource
     runtime: Callable[..., bytes | None]
     thread: ctypes.c_void_p
+    is_dependent: bool
 
     def __call__(self, *values: Any, reverse: bool = False, seconds_per_block: float = 30.0) -> None:
         """`reverse` turns round the order of CTAs, warps and lanes."""
@@ -96,6 +98,7 @@ class _Kernel:
             cluster=program.cluster,
             threads=program.threads,
             shared_bytes=self.source.shared_bytes,
+            is_dependent=self.is_dependent,
             reverse=reverse,
             seconds_per_block=seconds_per_block,
         )

@@ -96,6 +96,11 @@ MODELS = (
     Model(r"cp\.async\.bulk\.tensor\.2d\.global\.shared::cta\.bulk_group", "cp_async_bulk_tensor_store", "", _FROM_900),
     Model(r"cp\.async\.bulk\.commit_group", "cp_async_bulk_commit_group", "", _FROM_900),
     Model(r"cp\.async\.bulk\.wait_group(?:\.read)?", "cp_async_bulk_wait_group", "", _FROM_900),
+    Model(r"cp\.async\.bulk\.prefetch\.L2\.global\.L2::cache_hint", "cp_async_bulk_prefetch", "", _FROM_900),
+    Model(r"cp\.async\.bulk\.prefetch\.tensor\.2d\.L2\.global", "cp_async_bulk_prefetch_tensor", "", _FROM_900),
+    # Dependent launch
+    Model(r"griddepcontrol\.wait", "griddepcontrol_wait", "", _FROM_900),
+    Model(r"griddepcontrol\.launch_dependents", "no_effect", "", _FROM_900),
     # Clusters
     Model(r"mapa\.shared::cluster\.u32", "mapa", "", _FROM_900),
     Model(r"barrier\.cluster\.arrive\.aligned", "no_effect", "", _FROM_900),

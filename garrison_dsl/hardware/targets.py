@@ -41,6 +41,10 @@ class Target:
         """What the code is assembled for, as nvcc spells it."""
         return self.assembled_for or self.arch
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
 
 _AMPERE = wide("mma", 1024) + integer("mma", 2048)
 _ADA = wide("mma", 256) + integer("mma", 1024) + fp8("mma", 512, accumulator_bits=14)

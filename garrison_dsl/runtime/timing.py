@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 
 Calls = Sequence[Callable[[], object]]  # the same work, each on its own copy of the weights
 ROTATED_BYTES = 200e6  # four times the L2 of an H100
-ROUNDS, REPLAYS = 3, 3
+ROUNDS, REPLAYS = 5, 3
 _GRAPH_US, _QUEUED = 3000, 32
 
 
@@ -20,7 +21,7 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 
 def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int = ROUNDS) -> list[float]:
-    """A median for each contender. They take turns, also at going first, so that a drifting clock favours none."""
+    """A median for each contender. They take turns in changing order, since one that draws much power slows the next."""
     if device.type != "cuda":
         return _medians([_clock_timer(calls, device) for calls in contenders], rounds)
     with torch.cuda.device(device):  # events and graphs belong to the current one
@@ -44,9 +45,9 @@ def copy_bytes_per_us(device: torch.device) -> float:
 
 def _medians(timers: Sequence[Callable[[], float]], rounds: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in timers]
-    for first in range(rounds):
-        turns = list(zip(timers, samples))
-        for timer, own in turns[first % len(turns) :] + turns[: first % len(turns)]:
+    chance = random.Random(0)
+    for _ in range(rounds):
+        for timer, own in chance.sample(list(zip(timers, samples)), len(timers)):
             timer()
             own += [timer() for _ in range(REPLAYS)]
     return [statistics.median(own) for own in samples]

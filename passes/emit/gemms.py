@@ -63,7 +63,7 @@ def _tensor_core_stage(plan: Scheduled, cores: TensorCores, template: str, outpu
         parts=resources.parts_of(plan, tiling),
         encoding=cores.encoding,
         scatters_columns=scatters_columns(plan),
-        producer_warps=resources.producer_warps(plan, tiling),
+        producer_warps=resources.loading_warps(plan, tiling),
         scale_batch=0 if tiling.swapped else resources.scale_batch(plan),
         registers=resources.registers(plan, tiling),
         smem=resources.shared_memory(plan, tiling),
@@ -78,6 +78,15 @@ def _tensor_core_launch(
     _declare_tensors(stage, signature)
     signature.derive({work.SPLIT_K: Int(tiling.split_k)}, passed=False)
     signature.derive(row_sizes)
+    for knob in ("$ahead", "$early"):
+        ahead = max(
+            64000
+            // plan.tiling.ctas_per_sm
+            // (tiling.block_n // PACKED_ROWS * sum(b.tile_bytes for b in plan.b_plans) * tiling.k_tile // K_TILE),
+            1,
+        )
+        signature.derive({Size(knob): Int(ahead if knob == "$ahead" else 0)}, passed=False)
+        signature.size(Size(knob))
     signature.derive(_limits(stage, tensors), passed=False)
     grid: Expr = Int(tiling.ctas or most_ctas(tiling, plan.request.target))
     if stage.matrices.groups:

@@ -89,9 +89,8 @@ def _launch(
     declare(signature, encoding, reduces)
     if not isinstance(runs, Int):
         signature.derive({RUNS: runs})
-    updated = {elementwise.tensor.name}
     value = rotation.value if rotation else elementwise.value
-    value = read_in_vectors(value, elementwise.last_axis, encoding.width, tensors, encoding.copied_types, updated)
+    value = read_in_vectors(value, elementwise.last_axis, encoding.width, tensors, encoding.copied_types)
     stage = MapStage(
         encoding=encoding,
         value=value,
@@ -145,12 +144,8 @@ def read_in_vectors(
     width: int,
     tensors: Mapping[str, Tensor],
     copied_types: Collection[ElementType] = (),
-    updated: Collection[str] = (),
 ) -> Expr:
-    """The value, with each read of aligned neighbours along the row taken from a 16-byte load.
-
-    A tensor that the launch itself updates must not be read through the read-only cache.
-    """
+    """The value, with each read of aligned neighbours along the row taken from a 16-byte load."""
     if width != VECTOR_CHUNK or any(isinstance(each, Guarded) for each in walk(value)):
         return value
     reads: dict[Expr, Expr] = {}
@@ -163,7 +158,6 @@ def read_in_vectors(
         start, per_vector, per_word = simplify(place.element_index - last), 128 // bits, 32 // bits
         if last.name not in start.indices and Linear.of(start).divisor % per_vector == 0:
             vector = start // per_vector + last // per_vector
-            load = "ld_global_own_word" if slot.tensor in updated else "ld_global_word"
-            code = word(load, Pointer(place.key), vector, last % per_vector // per_word)
+            code = word("ld_global_word", Pointer(place.key), vector, last % per_vector // per_word)
             reads[slot] = Bitcast(slot.type, bit_field(code, last % per_word * bits, bits) if bits < 32 else code)
     return substitute(value, reads)

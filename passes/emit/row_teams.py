@@ -123,7 +123,7 @@ def row_launch(name: str, group: Group, target: Target, tensors: Mapping[str, Te
     """The launch, and the names of the tensors that must be zeroed first."""
     assert group.rows is not None
     signature, updated = Signature(tensors), {each.tensor.name for each in group.statements if each.updates}
-    reductions = tuple(_team_reduction(*each, target, tensors, updated) for each in group.reductions.items())
+    reductions = tuple(_team_reduction(*each, target, tensors) for each in group.reductions.items())
     signature.read(*group.rows, *(each.reduction for each in reductions))
     stores: list[Elementwise | tuple[Encoding, Expr]] = []
     # What is updated in place is stored last, since the others compute its new value from the old.
@@ -134,7 +134,7 @@ def row_launch(name: str, group: Group, target: Target, tensors: Mapping[str, Te
         else:
             encoding = encoding_of(each, target)
             signature.read(*stored_parts(encoding))
-            value = read_in_vectors(each.value, each.last_axis, encoding.width, tensors, encoding.copied_types, updated)
+            value = read_in_vectors(each.value, each.last_axis, encoding.width, tensors, encoding.copied_types)
             stores.append((encoding, value))
     for each in group.inlined:
         signature.write(each.tensor)
@@ -188,12 +188,12 @@ def _why_not_stored(statement: Elementwise, is_number: bool, target: Target) -> 
 
 
 def _team_reduction(
-    reduction: Aggregate, result: Register, target: Target, tensors: Mapping[str, Tensor], updated: set[str]
+    reduction: Aggregate, result: Register, target: Target, tensors: Mapping[str, Tensor]
 ) -> TeamReduction:
     variable = reduction.variable
     in_vectors = target.backend == "cuda" and simplify(variable.size % VECTOR_CHUNK) == Int(0)
     width = VECTOR_CHUNK if in_vectors else CHUNK
-    body = read_in_vectors(term_of(reduction), variable, width, tensors, updated=updated)
+    body = read_in_vectors(term_of(reduction), variable, width, tensors)
     return TeamReduction(result, replace(reduction, body=body), width)
 
 

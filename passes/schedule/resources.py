@@ -6,7 +6,7 @@ import math
 
 from garrison_dsl.passes.schedule import tensor_memory
 from garrison_dsl.plan.operands import CHUNK_BYTES, SWIZZLE_BYTES, Boxes, OperandPlan, StoredMatrix
-from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, WARP_ROWS, tables_of
+from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, WARP_ROWS, tables_of
 from garrison_dsl.plan.resources import TCGEN05_M, Parts, Registers, SharedBuffer, SharedMemory
 from garrison_dsl.plan.results import Packed, TensorCores
 from garrison_dsl.plan.tiling import WARP, WARPGROUP, Tiling
@@ -92,8 +92,12 @@ def scale_batch(plan: Packed) -> int:
     return 8 * promotion // K_TILE if promotion and (plan.a_plans[0].scales or producers_fill_fields(plan)) else 0
 
 
+def loading_warps(plan: Packed, tiling: Tiling) -> int:
+    """The warps that fill a stage together."""
+    return producer_warps(plan, tiling) if tiling.producers else tiling.slice_threads // WARP
+
+
 def producer_warps(plan: Packed, tiling: Tiling) -> int:
-    """The producer warps that fill the pipeline. They all work on the same stage."""
     if not tiling.swapped:  # the rest of the warpgroup loads the scales
         return 1 if plan.a_plans[0].copy == "TMA" else 2 if scale_batch(plan) else 4
     if not plan.request.target.has_tma or producers_fill_fields(plan):
@@ -139,6 +143,8 @@ def _main_loop_registers(plan: Packed, tiling: Tiling) -> int:
         scales = scales - 4 if accumulators == 128 else 0
         return accumulators + parts.registers + parts.sets * 2 * bits + scales + _SPARE_REGISTERS
     fragments = tiles * bits * (2 if tiling.family == "wgmma" or promotion else 1)
+    if tiling.mma_tiles == 4:
+        fragments = fragments * tiling.block_k // HALF_K_TILE
     decoding = max(each.bits + 2 * len(each.group_fields) + (6 if each.kind == "table" else 0) for each in plan.recipes)
     decoding += 8 * tiling.as_stored
     needed = (

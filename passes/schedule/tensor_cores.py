@@ -170,6 +170,37 @@ def _shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[tuple[Pa
                 tiling = replace(tiling, producers=-(-tiling.producers // WARPGROUP) * WARPGROUP)
             if tiling.threads * tiling.ctas_per_sm <= target.threads:
                 yield from ((own, each) for each in _with_clusters(own, cores, tiling))
+        if swapped and not target.has_setmaxnreg:
+            yield from ((own, replace(each, as_stored=as_stored)) for each in _shapes_that_load(own, cores, block_k))
+
+
+def _shapes_that_load(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
+    """With no producer warps, eight consumer warps can have 255 registers each. They would stall to load scales."""
+    if plan.a_plans[0].scales or resources.producers_fill_fields(plan):
+        return
+    occupancies = (2, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 2), (2, 2, 1), (1, 4, 1), (4, 1, 1)
+    mma_tiles = (2,) if cores.transposed else (1, 2, 4)
+    for block_m, tiles, (groups, ctas_per_sm, k_slices), pair_table in itertools.product(
+        BLOCK_MS[1:5], mma_tiles, occupancies, _tables(plan)
+    ):
+        yield Tiling(
+            block_m=block_m,
+            block_n=PACKED_ROWS * groups * tiles,
+            block_k=min(block_k, 2 * cores.instruction.k) if tiles == 4 else block_k,
+            consumers=WARPGROUP * groups * k_slices,
+            family="mma",
+            ctas_per_sm=ctas_per_sm,
+            pair_table=pair_table,
+            k_slices=k_slices,
+        )
+
+
+def _tables(plan: Packed) -> tuple[bool, ...]:
+    return (False, True) if _has_one_table(plan) or any(b.recipe.tables for b in plan.b_plans) else (False,)
+
+
+def _has_one_table(plan: Packed) -> bool:
+    return len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
 
 
 def _with_clusters(plan: Packed, cores: TensorCores, tiling: Tiling) -> Iterator[Tiling]:
@@ -199,9 +230,7 @@ def _unswapped_shapes(plan: Packed, cores: TensorCores) -> Iterator[Tiling]:
 
 
 def _swapped_shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[Tiling]:
-    mma_tiles = (2,) if cores.transposed else (1, 2)
-    one_table = len({recipe.pairs for recipe in plan.recipes}) == 1 and bool(plan.recipes[0].pairs)
-    tables = (False, True) if one_table or any(b.recipe.tables for b in plan.b_plans) else (False,)
+    mma_tiles, one_table, tables = (2,) if cores.transposed else (1, 2), _has_one_table(plan), _tables(plan)
     if cores.instruction.uses_tensor_memory:
         for shape, pair_table in itertools.product(tensor_memory.shapes(plan, BLOCK_MS[1:], block_k), tables):
             yield replace(shape, pair_table=pair_table)
@@ -212,6 +241,7 @@ def _swapped_shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[
         # More warps hide more latency. They come from other CTAs, or from K slices within one.
         occupancies = [(ctas_per_sm, 1) for ctas_per_sm in (1, 2, 3, 4)]
         occupancies += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles in sliced]
+        occupancies += [(2, slices) for slices in (2, 3) if groups == 1 and block_m <= 64 and tiles in sliced]
         for (ctas_per_sm, k_slices), pair_table in itertools.product(occupancies, tables):
             yield Tiling(
                 block_m=block_m,

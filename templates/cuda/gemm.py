@@ -8,8 +8,12 @@ from garrison_dsl.templates.compat import T
 from garrison_dsl.templates.cuda import ptx
 from garrison_dsl.templates.cuda.components import epilogue_for, loaders_for, mma_for, row_map_for
 from garrison_dsl.templates.cuda.cta import Cta
+from garrison_dsl.templates.cuda.dependent_launch import start_next_launch, wait_for_earlier_launch
 from garrison_dsl.templates.cuda.fixup import StreamKFixup, add_k_slices
+from garrison_dsl.templates.cuda.mma import Mma
+from garrison_dsl.templates.cuda.mma_sync import LoadingMmaSync
 from garrison_dsl.templates.cuda.pipeline import Pipeline
+from garrison_dsl.templates.cuda.producer import Producer
 from garrison_dsl.templates.cuda.prologue import run_prologue
 from garrison_dsl.templates.cuda.scale_ring import ScaleWriter, init_scale_ring
 from garrison_dsl.templates.cuda.scheduler import TileScheduler
@@ -26,10 +30,11 @@ def kernel(scope: Scope, stage: TensorCoreStage, block: Index, tid: Index) -> No
     mma_for(stage).set_up(cta)
     init_scale_ring(cta)
     pipeline.init(sum([each.arrivals(stage) for each in loaders_for(stage)]), mma_for(stage).arrivals(stage))
+    wait_for_earlier_launch(cta, pipeline)
     run_prologue(cta)
     scheduler = TileScheduler(cta, row_map_for(stage)(cta))
     pipeline.sync()
-    if cta.warp >= stage.tiling.consumers // WARP:
+    if stage.tiling.producers > 0 and cta.warp >= stage.tiling.consumers // WARP:
         if stage.registers.are_moved:
             ptx.setmaxnreg_dec(stage.registers.producer)
         if cta.warp < stage.tiling.consumers // WARP + stage.producer_warps:
@@ -46,31 +51,21 @@ def kernel(scope: Scope, stage: TensorCoreStage, block: Index, tid: Index) -> No
 
 @T.macro
 def produce(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> None:
-    stages, units = pipeline.producer(), scheduler.units()
-    loaders = [loader(cta, scheduler.row_map, pipeline) for loader in loaders_for(cta.stage)]
+    producer, units = _producer(cta, scheduler, pipeline), scheduler.units()
     while units.remain():
         unit = units.next()
         if unit.rows.valid != 0:
-            for loader in loaders:
-                loader.begin(unit)
+            producer.begin(unit)
             for i in T.serial(unit.k_tiles):
-                k_tile = unit.k_tile(i)
-                for loader in loaders:
-                    loader.prefetch(unit, i, k_tile)
-                stage = stages.acquire()
-                for loader in loaders:
-                    loader.load(unit, stage, k_tile)
-                ptx.bar_warp_sync()
+                producer.load(unit, i)
         units.finish()
-    for loader in loaders:
-        loader.finish()
-    if cta.tiling.cluster > 1:
-        stages.drain()  # or the other CTA might arrive at the mbarriers of one that has ended
+    start_next_launch(cta)
+    producer.finish()
 
 
 @T.macro
 def consume(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> None:
-    mma, units = mma_for(cta.stage)(cta, pipeline), scheduler.units()
+    mma, units = _mma(cta, scheduler, pipeline), scheduler.units()
     epilogue = epilogue_for(cta.stage)
     while units.remain():
         unit = units.next()
@@ -84,3 +79,14 @@ def consume(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> None:
         units.finish()
     mma.finish()
     epilogue.finish(cta)
+
+
+def _producer(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> Producer:
+    loaders = [loader(cta, scheduler.row_map, pipeline) for loader in loaders_for(cta.stage)]
+    return Producer(cta, pipeline.producer(cta), loaders)
+
+
+def _mma(cta: Cta, scheduler: TileScheduler, pipeline: Pipeline) -> Mma:
+    if cta.tiling.producers:
+        return mma_for(cta.stage)(cta, pipeline)
+    return LoadingMmaSync(cta, pipeline, _producer(cta, scheduler, pipeline))

@@ -66,21 +66,29 @@ class Loader:
     def finish(self) -> None:
         """After the CTA's last work unit."""
 
+    def prefetch_to_l2(self, unit: WorkUnit, k_tile: Index) -> None:
+        """One thread asks for B's part of a K tile."""
+        for _, _, packing, byte in self._packed_tiles(unit, k_tile // (K_TILE // self.cta.tiling.k_tile)):
+            start = self.scope.evaluate(byte, "int64")
+            ptx.cp_async_bulk_prefetch(self.scope.tensor(packing.key), start, packing.packed_tile_bytes)
+
     def _packed_tiles(self, unit: WorkUnit, k_tile: Index) -> Iterator[tuple[int, int, Packing, Expr]]:
-        """Each product's packed tiles for a stage, with the first byte of each. Past the edge, the last comes again."""
+        """Each product's packed tiles for a stage, with the first byte of each."""
+        for number, packing in enumerate(self.stage.packings):
+            for tile in range(self.cta.tiling.block_n // PACKED_ROWS):
+                yield number, tile, packing, self._first_byte(packing, unit, k_tile, Int(tile))
+
+    def _first_byte(self, packing: Packing, unit: WorkUnit, k_tile: Index, tile: Expr) -> Expr:
+        """Of one of a stage's packed tiles. Past the edge, the last comes again."""
         scope, stage, count = self.scope, self.stage, self.cta.tiling.block_n // PACKED_ROWS
         k = scope.below(k_tile, op("cdiv", stage.products[0].k.extent, K_TILE))
         n = scope.below(unit.n_tile, stage.n_tiles)
-        for number, packing in enumerate(stage.packings):
-            for tile in range(count):
-                depth, row = (
-                    (n * (count // 2) + tile // 2, k * 2 + tile % 2) if stage.transposed else (k, n * count + tile)
-                )
-                place = op("min", depth, packing.k_tiles - 1), op("min", row, packing.n_tiles - 1)
-                matrix = scope.below(unit.rows.matrix, stage.matrices.count)
-                yield number, tile, packing, packing.tile_number(*place, matrix) * packing.packed_tile_bytes
+        depth, row = (n * (count // 2) + tile // 2, k * 2 + tile % 2) if stage.transposed else (k, n * count + tile)
+        place = op("min", depth, packing.k_tiles - 1), op("min", row, packing.n_tiles - 1)
+        matrix = scope.below(unit.rows.matrix, stage.matrices.count)
+        return packing.tile_number(*place, matrix) * packing.packed_tile_bytes
 
-    def _b_packed(self, number: int, stage: Index, tile: int, byte: Index = 0) -> BufferLoad:
+    def _b_packed(self, number: int, stage: Index, tile: Index, byte: Index = 0) -> BufferLoad:
         return self.cta.smem[f"b_packed{number}"][stage, tile, byte]
 
     def _stored_b(self, unit: WorkUnit, k_tile: Index) -> Iterator[StoredBox]:
@@ -124,6 +132,11 @@ class TmaLoader(Loader):
                 ptx.mbarrier_arrive_expect_tx(self.full[stage], self._tx_bytes())
                 self._issue(list(self._b_copies(unit, stage, k_tile)), self.cta.tiling.cluster_m > 1, stage, k_tile)
                 self._issue(list(self._a_copies(unit, stage, k_tile)), shares_a, stage, k_tile)
+
+    def prefetch_to_l2(self, unit: WorkUnit, k_tile: Index) -> None:
+        super().prefetch_to_l2(unit, k_tile)
+        for each in self._stored_b(unit, k_tile):
+            ptx.cp_async_bulk_prefetch_tensor(self.cta.tensor_maps[each.matrix.key], each.byte, each.line)
 
     @T.inline
     def _issue(self, copies: list[tuple[Any, ...]], is_shared: bool, stage: Index, k_tile: Index) -> None:
@@ -234,14 +247,22 @@ class CpAsyncLoader(Loader):
 
     @T.inline
     def _copy_b(self, unit: WorkUnit, stage: Index, k_tile: Index) -> None:
-        at_once = self.stage.producer_warps * WARP * CHUNK_BYTES
-        for number, tile, packing, byte in list(self._packed_tiles(unit, k_tile)):
-            for trip in T.unroll(-(-packing.packed_tile_bytes // at_once)):
-                offset = trip * at_once + self.cta.tid * CHUNK_BYTES
-                if packing.packed_tile_bytes % at_once == 0 or offset < packing.packed_tile_bytes:
-                    source = self.scope.evaluate(byte + self.scope.below(offset, packing.packed_tile_bytes))
+        """Each thread keeps to one tile, so that the addresses of its chunks differ by constants."""
+        count = self.cta.tiling.block_n // PACKED_ROWS
+        threads = self.stage.producer_warps * WARP // count
+        tile = self.cta.tid // threads if count > 1 else 0
+        first = self.cta.tid % threads * CHUNK_BYTES
+        for number, packing in list(enumerate(self.stage.packings)):
+            byte = self._first_byte(packing, unit, k_tile, self.scope.below(tile, count))
+            source = self.scope.evaluate(byte, "int64") + first
+            for offset in tuple(range(0, packing.packed_tile_bytes, threads * CHUNK_BYTES)):
+                is_whole = offset + threads * CHUNK_BYTES <= packing.packed_tile_bytes
+                if is_whole or first < packing.packed_tile_bytes - offset:
                     ptx.cp_async[CHUNK_BYTES](
-                        self._b_packed(number, stage, tile, offset), self.scope.tensor(packing.key), source, 1
+                        self._b_packed(number, stage, tile, first + offset),
+                        self.scope.tensor(packing.key),
+                        source + offset,
+                        1,
                     )
 
     @T.inline

@@ -24,8 +24,12 @@ class OwnKTiles:
     first: Index = 0
     stride: int = 1
 
-    def __getitem__(self, number: Index) -> Index:
-        return self.unit.k_tile(self.first + number * self.stride)
+    def number(self, own_number: Index) -> Index:
+        """Among all of the work unit's K tiles."""
+        return self.first + own_number * self.stride
+
+    def __getitem__(self, own_number: Index) -> Index:
+        return self.unit.k_tile(self.number(own_number))
 
 
 class Mma:

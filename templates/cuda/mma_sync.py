@@ -10,6 +10,7 @@ from garrison_dsl.templates.cuda.decoder import Steps
 from garrison_dsl.templates.cuda.instruction import mma_sync
 from garrison_dsl.templates.cuda.mma import DecodingMma, OwnKTiles
 from garrison_dsl.templates.cuda.pipeline import Pipeline
+from garrison_dsl.templates.cuda.producer import Producer
 from garrison_dsl.templates.cuda.scheduler import WorkUnit
 from garrison_dsl.templates.declarations import Index, clear, let, local
 from garrison_dsl.templates.intrinsics import function
@@ -39,7 +40,12 @@ class MmaSync(DecodingMma):
                     self._issue(unit, stage, run, moves_signs=False)
                 if promotion is not None:
                     self.promoter.promote_all(unit, stage, number)
+                if number == 0:
+                    self._during_k_tile(unit, own, i)
             self.stages.release(stage)
+
+    def _during_k_tile(self, unit: WorkUnit, own: OwnKTiles, number: Index) -> None:
+        """After a K tile's first run."""
 
     @T.inline
     def _issue(self, unit: WorkUnit, stage: Index, run: Steps, moves_signs: bool) -> None:
@@ -111,6 +117,34 @@ class MmaSync(DecodingMma):
         signs = function("prmt", "uint32", scales, 0, (self.cta.lane % 4 // 2 + 2 * half + 8) * 0x1111)
         flips = function("lop3_and_or", "uint32", signs, T.uint32(0x88888888), 0)
         ptx.mov_b32(fragment[register], ptx.as_b32(fragment[register]) ^ flips)
+
+
+class LoadingMmaSync(MmaSync):
+    """Without `setmaxnreg`, producer warps would take registers that a large tile needs. These consumers load too."""
+
+    def __init__(self, cta: Cta, pipeline: Pipeline, producer: Producer) -> None:
+        super().__init__(cta, pipeline)
+        self.producer, self.ahead = producer, cta.tiling.stages // cta.tiling.k_slices - 1
+
+    def finish(self) -> None:
+        self.producer.finish()
+
+    def _main_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
+        self._fill_pipeline(unit, own)
+        super()._main_loop(unit, own)
+
+    @T.inline
+    def _fill_pipeline(self, unit: WorkUnit, own: OwnKTiles) -> None:
+        if own.count > 0:
+            self.producer.begin(unit)
+        for i in T.serial(T.min(own.count, self.ahead)):
+            self.producer.load(unit, own.number(i))
+
+    @T.inline
+    def _during_k_tile(self, unit: WorkUnit, own: OwnKTiles, number: Index) -> None:
+        """By now the other warps have usually freed the stage before this one."""
+        if number + self.ahead < own.count:
+            self.producer.load(unit, own.number(number + self.ahead))
 
 
 def _among(run: Steps, pair: int) -> Steps:

@@ -35,9 +35,10 @@ class Pipeline:
     def sync(self) -> None:
         (ptx.barrier_cluster_sync if self.cta.tiling.cluster > 1 else ops.sync_block)()
 
-    def producer(self) -> PipelineEnd:
+    def producer(self, cta: Cta) -> PipelineEnd:
         """Every stage starts out empty, so the first waits are for the phase before the first, and pass at once."""
-        return PipelineEnd(self.empty, self.stages, first=0, stride=1, phase=1)
+        stride = 1 if cta.tiling.producers else cta.tiling.k_slices  # consumers load only their own slice's stages
+        return PipelineEnd(self.empty, self.stages, cta.k_slice, stride, phase=1)
 
     def consumer(self, cta: Cta) -> Consumer:
         return Consumer(self, cta)

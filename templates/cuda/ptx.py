@@ -60,6 +60,8 @@ cp_async_bulk_tensor = intrinsic("cp_async_bulk_tensor", SHARED, VALUE, VALUE, V
 cp_async_bulk_tensor_evict_first = intrinsic("cp_async_bulk_tensor_evict_first", SHARED, VALUE, VALUE, VALUE, MBARRIER)
 cp_async_bulk_multicast = intrinsic("cp_async_bulk_multicast", SHARED, VALUE, VALUE, VALUE, MBARRIER)
 cp_async_bulk_tensor_multicast = intrinsic("cp_async_bulk_tensor_multicast", SHARED, VALUE, VALUE, VALUE, MBARRIER)
+cp_async_bulk_prefetch = intrinsic("cp_async_bulk_prefetch", VALUE, VALUE, VALUE)
+cp_async_bulk_prefetch_tensor = intrinsic("cp_async_bulk_prefetch_tensor", VALUE, VALUE, VALUE)
 cp_async_bulk_tensor_store = intrinsic("cp_async_bulk_tensor_store", VALUE, VALUE, VALUE, SHARED)
 cp_async_bulk_wait_group_read = intrinsic("cp_async_bulk_wait_group_read", VALUE)
 

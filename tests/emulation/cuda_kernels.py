@@ -112,7 +112,7 @@ def gemm(family, w_dtype, x_dtype, n, *, arch=900, edit=None):
     constants = f"#define N {n}\n#define STAGE {128 * n}\n#define BYTES {size}\n#define TOTAL {total}\n"
     x_parameter = "__grid_constant__ const CUtensorMap x_desc" if family == "wgmma" else "const uchar* x"
     launch = kernel(
-        f"const uchar* __restrict__ w, {x_parameter}, {total}* out, int m, int box_rows",
+        f"const uchar* w, {x_parameter}, {total}* out, int m, int box_rows",
         body,
         threads=160,
         shared_bytes=256 * n + 32,

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.checking import GPU, cases, check, kernel_on, linear, moved, source_of
 
+from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.runtime.kernel import Kernel
 from garrison_dsl.runtime.launch import add_value
 from garrison_dsl.tensors import random_inputs
 
@@ -35,6 +37,30 @@ def test_tiling(place, name):
         first, second = (check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared) for _ in range(2))
         assert first.comparison.relative_error < 0.003
         assert torch.equal(first.output, second.output)
+
+
+# x, w, block_m, block_n, consumer threads, K slices
+LOADING = {
+    "tall": ("bfloat16", "int4_group", 128, 256, 256, 1),
+    "four tiles in K slices": ("bfloat16", "mxfp4", 16, 256, 256, 2),
+    "integers": ("int8_row", "int8_row", 64, 256, 128, 1),
+}
+
+
+@pytest.mark.parametrize(("place", "name"), cases(list(LOADING), list(LOADING)[:2], ["sm80"]))
+def test_consumers_can_load_for_themselves(place, name):
+    """Some shares are shorter than the pipeline, and leave a K slice with nothing."""
+    x, w, *shape = LOADING[name]
+    kernel = Kernel(kernel_on(place, linear(w, x, "float32"))._ir, TARGETS["sm80"])
+    inputs = moved(random_inputs(kernel._ir, {"M": shape[0] + 9, "N": 328, "K": 896}), place)
+    prepared = kernel.prepare(w=inputs["w"])
+    candidates = prepared._plan(prepared._bind((inputs["x"],), {})).candidates
+    tiling = next(t for t in candidates if [t.block_m, t.block_n, t.threads, t.k_slices] == shape and not t.producers)
+    for split_k, blocks in ((1, 1), (3, 5), (7, 28)):
+        launched = replace(tiling, split_k=split_k, ctas=blocks)
+        assert (
+            check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared).comparison.relative_error < 0.003
+        )
 
 
 # x, w, block_m, block_n, consumer threads

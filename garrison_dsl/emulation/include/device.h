@@ -19,7 +19,6 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __restrict__  // other fibers write through the same pointers during a call
 #define __builtin_assume_aligned ptx::checked_alignment
 
 namespace ptx {
@@ -98,8 +97,6 @@ template <class Value> Value __shfl_down_sync(unsigned mask, Value value, unsign
 template <class Value> Value __shfl_xor_sync(unsigned mask, Value value, int flipped, int width = 32) {
   return ptx::shuffled(ptx::Shuffle::bfly, mask, value, flipped, width);
 }
-
-template <class Value> Value __ldg(const Value* place) { return *place; }
 
 // Fibers take turns only where they wait for each other, so plain updates are atomic.
 template <class Value, class Operand> Value atomicAdd(Value* place, Operand value) {

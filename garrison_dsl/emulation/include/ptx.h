@@ -68,6 +68,7 @@ inline void selp(b32& d, b32 a, b32 b, bool p) { d = p ? a : b; }
 template <class... Operands> inline void no_effect(Operands...) {}
 
 // Memory
+void griddepcontrol_wait();
 unsigned char* shared_memory();
 b32 shared_address(const void* pointer);
 void ld_shared(int bytes, b32& d, b32 address);
@@ -109,6 +110,8 @@ void cp_async_wait_all();
 void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier, b64 cache_policy = 0);
 void cp_async_bulk_tensor(b32 to, b64 map, Vector coordinates, b32 barrier, b64 cache_policy = 0);
 void cp_async_bulk_tensor_store(b64 map, Vector coordinates, b32 from);
+void cp_async_bulk_prefetch(b64 from, b32 bytes, b64 cache_policy);
+inline void cp_async_bulk_prefetch_tensor(b64, Vector) {}
 void cp_async_bulk_commit_group();
 void cp_async_bulk_wait_group(b32 pending);
 

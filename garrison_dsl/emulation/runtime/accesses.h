@@ -35,7 +35,10 @@ static void reset_memory() {
   }
   std::fill_n(polls, fiber_count(), 0);
   std::fill_n(barrier_waits, fiber_count(), 0);
+  std::fill_n(regions_in_use, fiber_count(), launch.is_dependent ? launch.tensor_count : 0);
 }
+
+void griddepcontrol_wait() { regions_in_use[fibers::current] = 0; }
 
 unsigned char* shared_memory() { return shared_space + in_rank(shared_base, own_rank()); }
 b32 shared_address(const void* pointer) { return static_cast<const unsigned char*>(pointer) - shared_space; }

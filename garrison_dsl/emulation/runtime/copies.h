@@ -183,6 +183,11 @@ void cp_async_bulk(b32 to, b64 from, b32 bytes, b32 barrier, b64) {
   mbarrier_at(barrier).signals.push_back({bytes, fibers::current, bulk_chunks.size() - 1, 1});
 }
 
+void cp_async_bulk_prefetch(b64 from, b32 bytes, b64) {
+  if (from % 16 || bytes % 16) fail("misaligned access: a prefetch of %u bytes", bytes);
+  find_among_first(launch.tensor_count, from, bytes);
+}
+
 // Visits each 16 bytes of a box: where they lie in shared and in global memory, and how many are inside the matrix.
 template <class Visit> static b32 for_each_chunk(b32 box, b64 map_address, Vector coordinates, Visit visit) {
   expect_length(coordinates, 2);

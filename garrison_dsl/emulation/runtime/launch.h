@@ -19,7 +19,7 @@ struct Launch {
   void (*thread)();
   void** arguments;
   const Region* tensors;
-  int64_t tensor_count, blocks, cluster, threads, shared_bytes, reverse;
+  int64_t tensor_count, blocks, cluster, threads, shared_bytes, is_dependent, reverse;
   double seconds_per_block;
 };
 

@@ -29,13 +29,22 @@ static const Region& nearest_region(uint64_t address) {
   return *std::min_element(regions.begin(), regions.end(), is_nearer);
 }
 
-static void check_among_first(size_t region_count, uint64_t address, uint64_t bytes) {
+// Until a thread of a dependent launch has waited, the launch before it may still use the tensors.
+static size_t regions_in_use[fibers::most];
+
+static size_t find_among_first(size_t region_count, uint64_t address, uint64_t bytes) {
   for (size_t i = region_count; i--;)  // backwards, since most accesses are to shared memory
-    if (regions[i].holds(address, bytes)) return;
+    if (regions[i].holds(address, bytes)) return i;
   const Region& nearest = nearest_region(address);
   if (nearest.holds(address, bytes)) fibers::fail("an instruction for global memory was given %s", nearest.name);
   fibers::fail("an access of %lu bytes at byte %ld of %s is outside its %lu bytes", bytes, address - nearest.start,
                nearest.name, nearest.bytes);
+}
+
+static void check_among_first(size_t region_count, uint64_t address, uint64_t bytes) {
+  size_t found = find_among_first(region_count, address, bytes);
+  if (fibers::current >= 0 && found < regions_in_use[fibers::current])
+    fibers::fail("%s is accessed before griddepcontrol.wait", regions[found].name);
 }
 
 void check_access(const void* place, unsigned long bytes) {

@@ -43,12 +43,6 @@ GQ_FN float gq_divide_by_scale(float a, float b) {
 
 // One word of a 16-byte vector. The compiler joins the reads of its four words into one load.
 GQ_FN uint gq_ld_global_word(const void* tensor, int64_t index, int word) {
-  uint4 vector = __ldg(static_cast<const uint4*>(tensor) + index);
-  return word == 0 ? vector.x : word == 1 ? vector.y : word == 2 ? vector.z : vector.w;
-}
-
-// The same for a tensor that the kernel also writes, which the read-only cache must not serve.
-GQ_FN uint gq_ld_global_own_word(const void* tensor, int64_t index, int word) {
   const uint4* place = static_cast<const uint4*>(tensor) + index;
   uint x, y, z, w;
   asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(place));
@@ -101,6 +95,10 @@ GQ_FN int gq_to_e4m3(float x) { return gq_cvt_e4m3x2(x, 0.f); }
 GQ_FN int gq_to_e5m2(float x) { return gq_cvt_e5m2x2(x, 0.f); }
 
 GQ_FN void gq_sync_block() { __syncthreads(); }
+
+// Programmatic dependent launch, from SM90 on.
+GQ_FN void gq_griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+GQ_FN void gq_griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Touches the whole aligned word, so the tensor's allocation is padded to one.
 GQ_FN void gq_red_or_b8(void* tensor, int64_t index, int bits) {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
@@ -92,13 +93,23 @@ static void gq_leave_device(bool switched) {
   if (switched) gq_find<int (*)(void**)>("cuCtxPopCurrent_v2")(&context);
 }
 
+// Graphs can hold such launches from CUDA 12.3 on.
+static bool gq_allows_dependent_launch() {
+  static const int version = [] {
+    int found = 0;
+    return gq_find<int (*)(int*)>("cuDriverGetVersion")(&found), found;
+  }();
+  const char* setting = getenv("GARRISON_DEPENDENT_LAUNCH");
+  return version >= 12030 && !(setting && *setting == '0');
+}
+
 // One kernel, in any context of any device.
 class GqKernel {
  public:
   GqKernel(const void* image, const char* entry) {
     void* library = nullptr;
     if (!gq_driver()) return;
-    launch_ = gq_find<Launch>("cuLaunchKernel");
+    launch_ = gq_find<Launch>("cuLaunchKernelEx");
     encode_ = gq_find<Encode>("cuTensorMapEncodeTiled");
     using Load = int (*)(void**, const void*, void*, void*, unsigned, void*, void*, unsigned);
     status_ = gq_find<Load>("cuLibraryLoadData")(&library, image, nullptr, nullptr, 0, nullptr, nullptr, 0);
@@ -129,14 +140,15 @@ class GqKernel {
 
   void leave(bool switched) { gq_leave_device(switched); }
 
-  int launch(int device, unsigned ctas, unsigned cluster, unsigned threads, unsigned shared_bytes, void** parameters) {
-    void* stream = TVMFFIEnvGetStream(kDLCUDA, device);
-    if (cluster == 1) return gq_check(launch_(kernel_, ctas, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr));
-    static const auto launch_clusters = gq_find<int (*)(const Config*, void*, void**, void**)>("cuLaunchKernelEx");
-    const int cluster_dimension = 4;
-    const Attribute attribute = {cluster_dimension, {cluster, 1, 1}};
-    const Config config = {{ctas, 1, 1}, {threads, 1, 1}, shared_bytes, stream, &attribute, 1};
-    return gq_check(launch_clusters(&config, kernel_, parameters, nullptr));
+  int launch(int device, unsigned ctas, unsigned cluster, unsigned threads, unsigned shared_bytes, bool is_dependent,
+             void** parameters) {
+    const int cluster_dimension = 4, programmatic_stream_serialization = 6;
+    Attribute attributes[2];
+    unsigned count = 0;
+    if (cluster > 1) attributes[count++] = {cluster_dimension, {cluster, 1, 1}};
+    if (is_dependent && gq_allows_dependent_launch()) attributes[count++] = {programmatic_stream_serialization, {1}};
+    const Config config = {{ctas, 1, 1}, {threads, 1, 1}, shared_bytes, TVMFFIEnvGetStream(kDLCUDA, device), attributes, count};
+    return gq_check(launch_(&config, kernel_, parameters, nullptr));
   }
 
  private:
@@ -151,7 +163,7 @@ class GqKernel {
     const Attribute* attributes;
     unsigned attribute_count;
   };
-  using Launch = int (*)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+  using Launch = int (*)(const Config*, void*, void**, void**);
   using Encode = int (*)(void*, int, unsigned, void*, const uint64_t*, const uint64_t*, const unsigned*, const unsigned*, int,
                          int, int, int);
 

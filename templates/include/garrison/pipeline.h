@@ -151,7 +151,7 @@ GQ_FN void gq_bar_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
 
-// Reads what this CTA wrote earlier, so it must not go through the read-only cache.
+// Reads what this CTA wrote earlier, so it must stay behind the barriers before it.
 GQ_FN int gq_ld_global_coherent(const void* tensor, int index) {
   int value;
   asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(static_cast<const int*>(tensor) + index) : "memory");
@@ -220,6 +220,15 @@ GQ_FN void gq_cp_async_bulk_tensor_evict_first(int to, const CUtensorMap& map, i
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3}], [%4], %5;"
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(mbarrier), "l"(gq_evict_first()) : "memory");
+}
+
+GQ_FN void gq_cp_async_bulk_prefetch(const void* tensor, int64_t byte, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :: "l"(static_cast<const char*>(tensor) + byte), "r"(bytes), "l"(gq_evict_first()));
+}
+
+GQ_FN void gq_cp_async_bulk_prefetch_tensor(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(column), "r"(row));
 }
 
 // A multicast lands in both CTAs of a cluster, at the same offset, and signals the mbarrier of each.
