@@ -33,7 +33,8 @@ class _Eraser:
     def __init__(self, traced: Traced) -> None:
         self._function, self._scope = traced.function, traced.scope
         tensors = [each for each in self._scope.program.parameters if each.dtype == "tensor"]
-        self._bytes = {self._scope.tensor(each.key): tirx.decl_buffer((1,), "uint8", each.name) for each in tensors}
+        given = self._scope.parameters
+        self._bytes = {given[each.key].data: tirx.decl_buffer((1,), "uint8", each.name) for each in tensors}
         self._tensor_maps: dict[tirx.Var, PrimExpr] = {}
         self._base, self._analyzer = tirx.Var("smem_base", "int32"), tvm.arith.Analyzer()
         self._words = {

@@ -39,6 +39,7 @@ class Scope:
         self.tensors = {tensor.name: tensor for tensor in program.tensors}
         self.headers, self.definitions = [dialect.header], list[str]()
         self.placed: dict[Buffer, Placed] = {}
+        self.moved: dict[str, PrimExpr] = {}  # the addresses of the tensors that a CTA has its own copy of
         self.fragments: list[Buffer] = []
         self.fuses_products = True  # with additions, wherever the program's flags allow it
         self._symbols: dict[Expr, PrimExpr] = {size: tirx.const(value, "int32") for size, value in program.constants}
@@ -60,8 +61,8 @@ class Scope:
             *self.conversions.source,
         ]
 
-    def tensor(self, key: str) -> tirx.Var:
-        return self.parameters[key].data
+    def tensor(self, key: str) -> PrimExpr:
+        return self.moved[key] if key in self.moved else self.parameters[key].data
 
     def size(self, size: Size) -> Index:
         value = self.value_of(size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from garrison_dsl.ir.addresses import locate
 from garrison_dsl.ir.expr import Bitcast, Expr, Int, op, product, substitute, walk
-from garrison_dsl.ir.lowered import Axis, Code, Slot, bit_field, load
+from garrison_dsl.ir.lowered import Axis, Code, Pointer, Slot, bit_field, load, word
 from garrison_dsl.ir.simplify import is_multiple, simplify
 from garrison_dsl.ir.storage import Storage
 from garrison_dsl.templates.scope import Scope
@@ -15,19 +15,23 @@ def held_inside(place: Expr, axis: Axis, tile: int) -> Expr:
     return simplify(place if is_multiple(axis.extent, tile) else op("min", place, axis.extent - 1))
 
 
-def read_in_words(scope: Scope, expr: Expr) -> Expr:
-    """Narrow slots are read as parts of 32-bit words, so that neighbours share a load."""
-    codes = {each: code for each in walk(expr) if isinstance(each, Slot) and (code := _in_its_word(scope, each))}
+def read_in_words(scope: Scope, expr: Expr, in_vectors: bool = False) -> Expr:
+    """Narrow slots are read as parts of 32-bit words, or of aligned vectors, so that neighbours share a load."""
+    slots = (each for each in walk(expr) if isinstance(each, Slot))
+    codes = {each: code for each in slots if (code := _in_its_word(scope, each, in_vectors))}
     values: dict[Expr, Expr] = {slot: Bitcast(slot.type, code) for slot, code in codes.items()}
     return substitute(expr, values | {Code(slot, slot.type): code for slot, code in codes.items()})
 
 
-def _in_its_word(scope: Scope, slot: Slot) -> Expr | None:
+def _in_its_word(scope: Scope, slot: Slot, in_vectors: bool) -> Expr | None:
     tensor = scope.tensors[slot.tensor]
     place = locate(tensor, slot)
     stored = Storage(tensor.format, tensor.shape).tensors[place.key.partition(".")[2]]
-    has_whole_words = simplify(product(*stored.shape) * stored.word.bits % 32) == Int(0)
+    bits, byte = product(*stored.shape) * stored.word.bits, place.byte()
     is_in_one = not place.straddles if place.bits <= 8 else place.bits == 16 and place.element_index is not None
-    if not has_whole_words or not is_in_one:
+    if simplify(bits % 32) != Int(0) or not is_in_one:
         return None
-    return bit_field(load(place.key, 32, place.byte() // 4), place.byte() % 4 * 8 + place.shift, place.bits)
+    whole = load(place.key, 32, byte // 4)
+    if in_vectors and simplify(bits % 128) == Int(0) and isinstance(in_vector := simplify(byte // 4 % 4), Int):
+        whole = word("ld_global_word", Pointer(place.key), byte // 16, in_vector)
+    return bit_field(whole, byte % 4 * 8 + place.shift, place.bits)

@@ -29,8 +29,7 @@ class Cuda(LibraryBackend):
 
     def host_source(self, program: Program, target: Target) -> tuple[str, list[str]]:
         cubin = self.assemble(program, target).read_bytes()
-        text = cuda_launcher(program, self.source(program, target), cubin, target.has_dependent_launch)
-        return text, [*HOST_FLAGS, "-O1"]
+        return cuda_launcher(program, self.source(program, target), cubin, target), [*HOST_FLAGS, "-O1"]
 
     def load(self, program: Program, target: Target) -> Launcher:
         compiler_to_run(target.chip)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from garrison_dsl.hardware.targets import Target
 from garrison_dsl.plan.launch import BLOCK, DeviceSource, Parameter, Program
+from garrison_dsl.plan.stages import TensorCoreStage
 
 ENTRY = "launch"
 _C_TYPES = {"int32": "int32_t", "int64": "int64_t", "float32": "float"}
@@ -18,13 +20,14 @@ def cpu_launcher(program: Program, source: DeviceSource) -> str:
     return source.text + '\n#include "garrison/threads.h"\n' + _entry(program, "ii", body)
 
 
-def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, is_dependent: bool) -> str:
+def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, target: Target) -> str:
+    shared_bytes = max(source.shared_bytes, _claimed_bytes(program, target))
     first_tensor = next(index for index, each in enumerate(program.parameters) if each.dtype == "tensor")
     lines = [
         f'static GqKernel kernel(image, "{source.entry}");',
         f"int device = gq_tensor(args[{first_tensor}])->device.device_id, status = 0;",
         "bool switched;",
-        f"if (kernel.enter(device, {source.shared_bytes}, &switched)) return -1;",
+        f"if (kernel.enter(device, {shared_bytes}, &switched)) return -1;",
     ]
     for each in program.tensor_maps:
         shape = (
@@ -34,7 +37,7 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, is_depen
             f"GqTensorMap {each.name};",
             f"if (!status) status = kernel.describe(&{each.name}, {each.tensor}, {each.data_type}, {shape});",
         ]
-    shape = f"{program.cluster}, {program.threads}, {source.shared_bytes}, {str(is_dependent).lower()}"
+    shape = f"{program.cluster}, {program.threads}, {shared_bytes}, {str(target.has_dependent_launch).lower()}"
     lines += [
         f"void* parameters[] = {{{', '.join(f'&{name}' for name in source.arguments)}}};",
         f"if (!status) status = kernel.launch(device, ctas, {shape}, parameters);",
@@ -45,6 +48,16 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, is_depen
     return f'alignas(64) static const char image[] = "{image}";\n' + _entry(
         program, "i", "\n".join(f"  {line}" for line in lines)
     )
+
+
+def _claimed_bytes(program: Program, target: Target) -> int:
+    """Shared memory that keeps an SM from taking more CTAs than the tiling gives it.
+
+    A dependent launch starts as SMs fall free, so the first of those would take all that fit, and the last none.
+    """
+    if not target.has_dependent_launch or not isinstance(program.stage, TensorCoreStage):
+        return 0
+    return target.shared_bytes // (program.stage.tiling.ctas_per_sm + 1)
 
 
 def _entry(program: Program, trailing: str, body: str) -> str:

@@ -14,14 +14,20 @@ import torch
 from tqdm import tqdm
 
 from garrison_dsl.backends.parallel import build_all
+from garrison_dsl.bench.block_workloads import BLOCK_WORKLOADS, WEIGHTS
+from garrison_dsl.bench.blocks import routing
+from garrison_dsl.bench.measure import ROUTINGS
 from garrison_dsl.bench.workloads import ROWS, WORKLOADS
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.targets import Target
+from garrison_dsl.hardware.gpus import on_a_later_chip
+from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.language import loads_module
+from garrison_dsl.passes.parts import requests_of
 from garrison_dsl.passes.pipeline import with_matrices_fixed
 from garrison_dsl.plan.results import Request
 from garrison_dsl.plan.tiling import Tiling
 from garrison_dsl.runtime import plans, timing
+from garrison_dsl.runtime.launch import Values
 from garrison_dsl.runtime.machine import Machine
 from garrison_dsl.runtime.trial import Trial
 
@@ -32,21 +38,42 @@ _MORE_SHAPES = {"int4": ((5120, 6912), (1024, 4096)), "mxfp4": ((2880, 4096),), 
 _AS_STORED = ("mxfp4", "fp8")
 # The main loops of these are those of other workloads.
 _LEFT_OUT = ("gptq", "low-rank", "bf16-nn", "bf16-tt", "fp8-dynamic", "fp8-int4-dynamic")
+_FOR_SM80 = ("int4", "mxfp4")
+_EXPERT_GEMMS = {
+    f"moe {model.weights} {name}": (model, part)
+    for model in BLOCK_WORKLOADS["moe"].models
+    for part, name in enumerate(("up", "down"))
+}
 _KERNELS, _SPLITS = 4, 2  # for each cell, and for each of its kernels
 _NEAR = 1.35
 
 
 @dataclass(frozen=True)
 class Cell:
-    workload: str
+    workload: str  # or a key of _EXPERT_GEMMS
     sizes: str  # such as "M=16 N=4096 K=4096"
     prepared: bool = True
+    target: str = "sm90"  # whose code it is
 
-    def request(self, target: Target) -> Request:
-        (kernel,) = loads_module(WORKLOADS[self.workload].text).kernels.values()
+    def request(self, chip: Target) -> Request:
+        target = chip if self.target == chip.name else on_a_later_chip(TARGETS[self.target], chip)
         sizes = {name: int(size) for name, size in (each.split("=") for each in self.sizes.split())}
         expected = {name: sizes.pop(name) for name in ("M", "J") if name in sizes}
+        model, part = _EXPERT_GEMMS.get(self.workload, (None, 0))
+        (kernel,) = loads_module((model or WORKLOADS[self.workload]).text).kernels.values()
+        if model:
+            fixed = {name: size for name, size in model.sizes.items() if name in kernel.sizes}
+            return requests_of(Request(kernel, target, fixed, expected, WEIGHTS))[part]
         return with_matrices_fixed(Request(kernel, target, sizes, expected, frozenset({"w"} if self.prepared else ())))
+
+    def draws(self, machine: Machine) -> list[Values]:
+        """Routings that leave out no token, as random ids would."""
+        model, _ = _EXPERT_GEMMS.get(self.workload, (None, 0))
+        sizes = {**self.request(machine.target).all_sizes, **(model.sizes if model else {})}
+        if "E" not in sizes:
+            return [{}]
+        routings = (routing(sizes["M"], sizes["J"], sizes["E"], False, seed) for seed in range(ROUTINGS))
+        return [{"ids": each.to(machine.device)} for each in routings]
 
 
 @dataclass(frozen=True)
@@ -62,7 +89,15 @@ def cells() -> Iterator[Cell]:
         chosen = [(sizes, workload.prepares) for sizes in [*workload.cells, *more] if name not in _LEFT_OUT]
         chosen += [(sizes, False) for sizes in workload.cells if name in _AS_STORED and sizes["N"] == 4096]
         for sizes, prepared in chosen:
-            yield Cell(name, " ".join(f"{size}={value}" for size, value in sizes.items()), prepared)
+            yield Cell(name, _text(sizes), prepared)
+    for name in _FOR_SM80:
+        yield from (Cell(name, _text(sizes), target="sm80") for sizes in WORKLOADS[name].cells)
+    for name, (model, _) in _EXPERT_GEMMS.items():
+        yield from (Cell(name, f"M={rows}") for rows in model.rows)
+
+
+def _text(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"{size}={value}" for size, value in sizes.items())
 
 
 def candidates(request: Request) -> list[Tiling]:
@@ -79,22 +114,25 @@ def candidates(request: Request) -> list[Tiling]:
 
 def _kind(tiling: Tiling) -> tuple[int, ...]:
     """Unswapped tilings are few, so each shape of theirs is a kind."""
-    shape = () if tiling.swapped else (tiling.block_m, tiling.block_n, tiling.k_slices, tiling.cluster)
-    return tiling.as_stored, *shape
+    if tiling.swapped:
+        return tiling.as_stored, tiling.ctas_per_sm, tiling.producers > 0
+    return tiling.as_stored, tiling.block_m, tiling.block_n, tiling.k_slices, tiling.cluster
 
 
 def compile_all(chosen: Iterable[Cell], target: Target) -> None:
     requests = [cell.request(target) for cell in chosen]
-    lowered = (plans.emitted(request, tiling) for request in requests for tiling in candidates(request))
-    build_all((program for plan in lowered for program in plan.all_programs), target)
+    lowered = [plans.emitted(request, tiling) for request in requests for tiling in candidates(request)]
+    for own in {request.target for request in requests}:
+        build_all((program for plan in lowered if plan.request.target == own for program in plan.all_programs), own)
 
 
 def measure(chosen: list[Cell], machine: Machine) -> Iterator[Sample]:
     compile_all(chosen, machine.target)
     for cell in tqdm(chosen, "timing", leave=False, unit="cell", disable=None):
-        trial = Trial(machine, cell.request(machine.target))
+        request = cell.request(machine.target)
+        trial, draws = Trial(Machine(machine.device, request.target), request), cell.draws(machine)
         tilings = candidates(trial.request)
-        contenders = [trial.calls(tiling) for tiling in tilings]
+        contenders = [trial.calls(tiling, draws) for tiling in tilings]
         _check_agreement(cell, {tiling: calls[0]() for tiling, calls in zip(tilings, contenders)})
         for tiling, microseconds in zip(tilings, timing.microseconds(contenders, machine.device)):
             yield Sample(cell, tiling, microseconds)
@@ -124,6 +162,8 @@ def read(path: Path) -> list[Sample]:
         return [_sample(**row) for row in csv.DictReader(file)]
 
 
-def _sample(workload: str, sizes: str, prepared: str, microseconds: str, family: Any, **settings: str) -> Sample:
+def _sample(
+    workload: str, sizes: str, prepared: str, target: str, microseconds: str, family: Any, **settings: str
+) -> Sample:
     tiling = Tiling(**{name: ast.literal_eval(value) for name, value in settings.items()}, family=family)
-    return Sample(Cell(workload, sizes, prepared == "True"), tiling, float(microseconds))
+    return Sample(Cell(workload, sizes, prepared == "True", target), tiling, float(microseconds))

@@ -59,7 +59,8 @@ def default_tilings(layer: Any, kind: str, timed: Collection[int], is_held_to_sm
     with patch.dict(tune.heuristics_map, {own: tune.heuristics_map[80]} if is_held_to_sm80 else {}):
         defaults = tune.get_heuristics_config(layer.humming_config, gemm_type=kind)
     settings = {"mma_type": "mma"} if is_held_to_sm80 else {"use_pdl": own >= 90}
-    wanted = (entry for entry in defaults if any(entry[0] < each <= entry[1] for each in timed))
+    # Its launcher looks up the kernel for one row in every routed call.
+    wanted = (entry for entry in defaults if any(entry[0] < each <= entry[1] for each in (1, *timed)))
     return [[low, high, tiling | settings] for low, high, tiling in wanted]
 
 

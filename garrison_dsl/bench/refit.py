@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 from garrison_dsl.bench import calibration
 from garrison_dsl.hardware.instructions import Instruction
-from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.passes.schedule import costs, resources
 from garrison_dsl.passes.schedule.problem import Problem, problems_of
 from garrison_dsl.passes.schedule.rates import RATES, RATES_FILE, Rates
@@ -33,11 +33,11 @@ _PRIOR_WEIGHT = 1.0
 
 @dataclass(frozen=True)
 class TimedCell:
-    tilings: Sequence[tuple[Problem, Tiling, Instruction]]
+    tilings: Sequence[tuple[Problem, Tiling, Instruction, Target]]
     microseconds: np.ndarray
 
     def estimates(self, rates: Rates) -> np.ndarray:
-        return np.array([costs.estimate(*each, TARGET, rates).microseconds for each in self.tilings])
+        return np.array([costs.estimate(*each, rates).microseconds for each in self.tilings])
 
     def errors(self, rates: Rates) -> np.ndarray:
         return np.log(self.estimates(rates) / self.microseconds)
@@ -56,11 +56,14 @@ class TimedCell:
 def timed_cells(samples: Sequence[calibration.Sample]) -> list[TimedCell]:
     cells = []
     for cell, group in itertools.groupby(samples, lambda sample: sample.cell):
-        own, plan = list(group), plans.packed(cell.request(TARGET))
-        plan = replace(plan, request=replace(plan.request, expected_sizes=cell.request(TARGET).expected_sizes))
+        own, request = list(group), cell.request(TARGET)
+        plan = plans.packed(request)
+        plan = replace(plan, request=replace(plan.request, expected_sizes=request.expected_sizes))
         cores = resources.cores_of(plan)
         problems, timed = problems_of(plan, cores), [each.tiling for each in own]
-        tilings = [(problems[each.swapped, each.as_stored], each, cores.instruction_of(each)) for each in timed]
+        tilings = [
+            (problems[each.swapped, each.as_stored], each, cores.instruction_of(each), request.target) for each in timed
+        ]
         cells.append(TimedCell(tilings, np.array([each.microseconds for each in own])))
     return cells
 

@@ -51,6 +51,23 @@ def target_of_gpu(gpu: Gpu) -> Target | None:
     )
 
 
+def on_a_later_chip(target: Target, chip: Target) -> Target:
+    """A target's code and budgets, at the rates of the chip that is to run it."""
+    rates = {replace(each, macs_per_clock=0): each.macs_per_clock for each in chip.instructions}
+    instructions = (
+        replace(each, macs_per_clock=rates.get(replace(each, macs_per_clock=0), each.macs_per_clock))
+        for each in target.instructions
+    )
+    return replace(
+        target,
+        assembled_for=chip.arch.removesuffix("a"),
+        instructions=tuple(instructions),
+        sm_count=chip.sm_count,
+        clocks_per_us=chip.clocks_per_us,
+        dram_bytes_per_us=chip.dram_bytes_per_us,
+    )
+
+
 def _sustained(of_the_row: float, peak: float) -> float:
     """A row's rate is that of one card, and SM90's was measured, so it is kept wherever it suits the GPU's peak."""
     return of_the_row if not peak or _LEAST_SHARE * peak <= of_the_row <= peak else _USUAL_SHARE * peak

@@ -25,6 +25,7 @@ SPLIT_K = Size("$split_k")
 ROWS = Size("$rows")  # M, over all batches
 TILE_ROWS = Size("$tile_rows")  # of an M tile; at most block_m
 M_TILES = Size("$m_tiles")
+EMPTY_TILES = Size("$empty_tiles")  # the first M tiles of a gathered GEMM, whose rows have no matrix
 BATCH_ROWS, BATCH_TILES = Size("$batch_rows"), Size("$batch_tiles")  # the rows and the M tiles that meet one matrix
 SORT_TRIPS = Size("$sort_trips")  # of the loop over gathered rows' ids; 0 if an earlier GEMM has sorted them
 RUNS_PROLOGUE = Size("$runs_prologue")  # 1 if the statements before the GEMM have no launch of their own
@@ -36,6 +37,11 @@ SHARE, FRACTION = Size("$share"), Size("$fraction")  # the whole and the fractio
 PARTIALS, SORTED_ROWS = "$partials", "$sorted_rows"  # workspace. After the sorted rows, each group's count
 FRACTION_ONE = 1 << 20  # a fixed point saves the device a division. It is exact for 1024 CTAs, and fits for 2047
 PACKET_BYTES, _WARP_TAGS = 16, 32
+
+
+def copies_of(key: str) -> tuple[str, Size]:
+    """The workspace in which each CTA has its own copy of what a prologue stores, and the bytes of one copy."""
+    return f"$copies_of_{key}", Size(f"$bytes_of_{key}")
 
 
 def row_sizes(stage: TensorCoreStage) -> Derived:
@@ -63,11 +69,12 @@ def cluster_tiles(stage: TensorCoreStage) -> tuple[Expr, Expr]:
 def partition(stage: TensorCoreStage) -> Derived:
     """Each peer CTA gets SHARE + FRACTION / FRACTION_ONE granules, of GRANULE K tiles each."""
     tiles, k_tiles, grid = product(*cluster_tiles(stage)), stage.k_tiles, GRID // stage.tiling.cluster
-    # A CTA sorts the rows that it needs, so gathered tiles are all dealt in runs: each CTA then meets few matrices.
+    # A CTA sorts the rows that it needs, so gathered tiles are dealt in runs: each CTA then meets few matrices.
+    # Tiles with no matrix cost next to nothing, so they are taken in turn, and count for no share.
     in_runs = stage.matrices.kind == "gathered"
     shared = tiles - WHOLE_TILES
     return {
-        WHOLE_TILES: Int(0) if in_runs else tiles - tiles % grid,
+        WHOLE_TILES: EMPTY_TILES * stage.n_tiles if in_runs else tiles - tiles % grid,
         PEERS: op("max", op("min", grid, shared * op("min", SPLIT_K, k_tiles)), 1),
         GRANULE: op("where", op("==", SPLIT_K, 1), k_tiles, 1) if in_runs else Int(1),
         GRANULES: shared * k_tiles // GRANULE,

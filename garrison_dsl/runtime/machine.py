@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import torch
 
 from garrison_dsl.backends import backend_of
 from garrison_dsl.errors import error
-from garrison_dsl.hardware.gpus import target_of_gpu
+from garrison_dsl.hardware.gpus import on_a_later_chip, target_of_gpu
 from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.plan.launch import Program
 from garrison_dsl.toolchain import driver
@@ -55,7 +55,7 @@ def machine_for(device: torch.device, wanted: Target | None = None) -> Machine:
     if not 0 < wanted.capability < own.capability or wanted.arch.endswith("a"):
         fix = f"use its own target, {own.name}, or emulate {wanted.name} on the CPU"
         raise error(f"{device} cannot run {wanted.name}'s code", fix)
-    return Machine(device, replace(wanted, assembled_for=own.arch.removesuffix("a"), sm_count=own.sm_count))
+    return Machine(device, on_a_later_chip(wanted, own))
 
 
 @cache

@@ -21,7 +21,7 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 
 def microseconds(contenders: Sequence[Calls], device: torch.device, rounds: int = ROUNDS) -> list[float]:
-    """A median for each contender. They take turns in changing order, since one that draws much power slows the next."""
+    """A median for each contender. They take turns in changing order, since one that heats the GPU slows the next."""
     if device.type != "cuda":
         return _medians([_clock_timer(calls, device) for calls in contenders], rounds)
     with torch.cuda.device(device):  # events and graphs belong to the current one

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -48,14 +48,14 @@ class Trial:
             return comparison
         return comparison.joined(self._exact._compare_at(tiling))
 
-    def calls(self, tiling: Tiling) -> list[Callable[[], object]]:
-        """The same call on enough copies of the weights to keep them out of L2."""
+    def calls(self, tiling: Tiling, draws: Sequence[Values] = ({},)) -> list[Callable[[], object]]:
+        """The same call on enough copies of the weights to keep them out of L2. Each draw replaces some inputs."""
         packed: dict[str, torch.Tensor] = self._copies[0] or self._stored_weights()
         wanted = copies_needed(sum(each.nbytes for each in packed.values()), self._machine.device)
         self._copies += [{key: each.clone() for key, each in packed.items()} for _ in range(wanted - len(self._copies))]
         call, values = self._call(tiling), with_copies(self.request.kernel, self._values)
         # Each run gets its own table of values, since a call leaves its output and its workspace there.
-        return [lambda copy=copy: self._run(call, values | copy) for copy in self._copies]
+        return [lambda own=draw | copy: self._run(call, values | own) for draw in draws for copy in self._copies]
 
     def _stored_weights(self) -> Values:
         names = weight_names(self.plan())

@@ -15,7 +15,6 @@ from garrison_dsl.errors import error
 from garrison_dsl.nn.experts import is_transposed, projections_of
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.training.layers import in_compute_dtype, product
-from garrison_dsl.training.passes import padded_rows
 
 
 class ExpertsForward:
@@ -59,12 +58,12 @@ def placed(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     tiles = (firsts.diff() + K_TILE - 1) // K_TILE
     offsets = torch.nn.functional.pad(tiles.cumsum(0), (1, 0)) * K_TILE
     places = (offsets - firsts)[ordered] + torch.arange(ids.numel(), device=ids.device)
-    slots = order.new_full((most_rows(ids.numel(), experts),), -1).scatter(0, places, order)
+    slots = torch.full((most_rows(ids.numel(), experts),), -1, device=ids.device).scatter(0, places, order)
     return offsets.int(), torch.empty_like(order).scatter(0, order, places).view(ids.shape), slots
 
 
 def most_rows(slots: Any, experts: int) -> Any:
-    return padded_rows(slots + experts * (K_TILE - 1))
+    return (slots + (experts + 1) * (K_TILE - 1)) // K_TILE * K_TILE
 
 
 class Gather(torch.autograd.Function):

@@ -33,7 +33,8 @@ def gemm_launch(
         if prologue:
             stage = replace(stage, prologue=prologue.stage)
             prologue.declare(signature)
-        return _tensor_core_launch(plan, stage, signature, tensors)
+        launch, workspace = _tensor_core_launch(plan, stage, signature, tensors)
+        return launch, workspace + (prologue.copies(launch.grid) if prologue else [])
     stage = GemmStage(template, products_of(plan), output, plan.tiling)
     signature.read(*(operand.value for each in stage.products for operand in (each.a, each.b)))
     signature.read(output.value, *output.axes)
@@ -78,15 +79,9 @@ def _tensor_core_launch(
     _declare_tensors(stage, signature)
     signature.derive({work.SPLIT_K: Int(tiling.split_k)}, passed=False)
     signature.derive(row_sizes)
-    for knob in ("$ahead", "$early"):
-        ahead = max(
-            64000
-            // plan.tiling.ctas_per_sm
-            // (tiling.block_n // PACKED_ROWS * sum(b.tile_bytes for b in plan.b_plans) * tiling.k_tile // K_TILE),
-            1,
-        )
-        signature.derive({Size(knob): Int(ahead if knob == "$ahead" else 0)}, passed=False)
-        signature.size(Size(knob))
+    stage_bytes = tiling.block_n // PACKED_ROWS * sum(b.tile_bytes for b in plan.b_plans) * tiling.k_tile // K_TILE
+    signature.derive({Size("$ahead"): Int(max(36000 // tiling.ctas_per_sm // stage_bytes, 1))}, passed=False)
+    signature.size(Size("$ahead"))
     signature.derive(_limits(stage, tensors), passed=False)
     grid: Expr = Int(tiling.ctas or most_ctas(tiling, plan.request.target))
     if stage.matrices.groups:

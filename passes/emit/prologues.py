@@ -14,12 +14,15 @@ from garrison_dsl.ir.lowered import Number
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.passes.emit.row_teams import Group, row_launch
 from garrison_dsl.passes.emit.signatures import Signature
-from garrison_dsl.plan.launch import Launch
+from garrison_dsl.plan.launch import Launch, Scratch, scratch_of
+from garrison_dsl.plan.operands import Stored, StoredMatrix
+from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.results import Scheduled
 from garrison_dsl.plan.stages import RowStage
-from garrison_dsl.plan.work import RUNS_PROLOGUE
+from garrison_dsl.plan.work import RUNS_PROLOGUE, copies_of
 
 _TALLEST_TILE = 8  # a call of one row takes no taller one, so the other kernels are spared the code
+_LINE = 128  # bytes of a cache line, which no two copies share
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Prologue:
     stage: RowStage
     launch: Launch  # the same statements by themselves, which says what they read and write
     condition: Expr  # of the kernel's sizes
+    stored: tuple[Scratch, ...]  # each field that the statements store, with the bytes of one CTA's copy
+
+    def copies(self, grid: Expr) -> list[Scratch]:
+        return [Scratch(copies_of(each.key)[0], each.bytes * grid) for each in self.stored]
 
     def declare(self, signature: Signature) -> None:
         for each in self.launch.program.parameters:
@@ -37,10 +44,14 @@ class Prologue:
             elif not each.key.startswith("$"):  # the others count that launch's rows and CTAs
                 signature.size(Size(each.key))
         signature.derive({RUNS_PROLOGUE: self.condition})
+        for each in self.stored:
+            key, size = copies_of(each.key)
+            signature.tensor(key, written=True)
+            signature.derive({size: each.bytes})
 
 
 def prologue_of(plan: Scheduled, group: Group, tensors: Mapping[str, Tensor]) -> Prologue | None:
-    """`group` has the launch just before the GEMM's. All CTAs store the same bytes, so none may update a tensor."""
+    """`group` has the launch just before the GEMM's. All CTAs read the same values, so none may update a tensor."""
     tiling, target, first = plan.tiling, plan.request.target, group.statements[0]
     updates = any(each.tensor.name in plan.request.kernel.updated for each in group.statements)
     if plan.tensor_cores is None or tiling.block_m > _TALLEST_TILE or updates or group.tiles:
@@ -50,11 +61,24 @@ def prologue_of(plan: Scheduled, group: Group, tensors: Mapping[str, Tensor]) ->
         if group.join(first, target):
             return None
     rows = product(*(axis.extent for axis in group.rows or ()))
-    condition = simplify(op("==", rows, 1) * op(">", plan.row_count, 0))
+    fields = [field for each in group.statements for field in scratch_of(each.tensor)]
+    condition = simplify(op("==", rows, 1) * _can_load_own_copies(plan, {each.key for each in fields}))
     launch, zeroed = row_launch("prologue", group, target, tensors)
     # A GEMM that updates what the statements read would do so while later CTAs are still to read it.
     is_overwritten = any(each.name == plan.epilogue.tensor.name for each in launch.program.tensors)
     if zeroed or is_overwritten or condition == Int(0) or not isinstance(stage := launch.program.stage, RowStage):
         return None
     team = min(stage.team, 1 << tiling.consumers.bit_length() - 1)
-    return Prologue(replace(stage, row_count=Int(1), rows_per_cta=1, team=team, threads=team), launch, condition)
+    stored = (replace(each, bytes=simplify(op("cdiv", each.bytes, _LINE) * _LINE * condition)) for each in fields)
+    stage = replace(stage, row_count=Int(1), rows_per_cta=1, team=team, threads=team)
+    return Prologue(stage, launch, condition, tuple(stored))
+
+
+def _can_load_own_copies(plan: Scheduled, keys: set[str]) -> Expr:
+    """A tensor map describes only the tensor itself. In its place, bulk copies can take one row of whole K tiles."""
+    a = plan.a_plans[0]
+    if any(isinstance(b.origin, StoredMatrix) and b.origin.key in keys for b in plan.b_plans):
+        return Int(0)
+    if isinstance(a.origin, Stored) and a.origin.key in keys and a.copy == "TMA":
+        return op("==", plan.row_count, 1) * op("==", a.origin.length % K_TILE, 0)
+    return op(">", plan.row_count, 0)

@@ -9,6 +9,7 @@ from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.passes.schedule.problem import Problem, m_tiles_of
 from garrison_dsl.passes.schedule.rates import RATES, Rates
+from garrison_dsl.plan.operands import CHUNK_BYTES
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
 from garrison_dsl.plan.resources import TCGEN05_M
 from garrison_dsl.plan.tiling import WARP, WARPGROUP, Estimate, Tiling
@@ -117,7 +118,15 @@ def _memory_costs(
         "L2": (a_bytes + b_bytes) * l2_clocks_per_byte,
         "too few stages": latency / stages_in_flight,
         "loading scales": scale_latency * tiling.swapped,
+        "issuing copies": _copying(problem, tiling, instruction, rates) * rates.copy_latency * bool(tiling.producers),
     }
+
+
+def _copying(problem: Problem, tiling: Tiling, instruction: Instruction, rates: Rates) -> float:
+    """The instructions of a warp that fills a stage by cp.async, or 0 if TMA does it all."""
+    size = sum(each * copies for each, copies in zip(_stage_bytes(problem, tiling, instruction), problem.threads_copy))
+    threads = min(tiling.producers, WARPGROUP) or tiling.slice_threads
+    return rates.copy_overhead + rates.copy_issue * size / CHUNK_BYTES / threads if size else 0
 
 
 def _contention(problem: Problem, tiling: Tiling, instruction: Instruction, rates: Rates) -> float:
@@ -185,13 +194,16 @@ def _swapped_costs(
     issued += rates.gather_cost * tiling.as_stored * problem.packed_tile_bytes / 512
     issued += rates.promote_cost * problem.promote_instructions * problem.products * tiling.block_m / 2
     issued += rates.row_scale_cost * bool(problem.promotion) * problem.a_scales * tiling.block_m / 4
-    if instruction.family == "mma":
+    per_warp = rates.k_tile_overhead + _copying(problem, tiling, instruction, rates) * (not tiling.producers)
+    if instruction.family == "mma":  # each warp reads all of A, once for all of its tiles
         issued += rates.mma_issue * mmas * tiling.block_m / 8
+        per_warp += rates.ldmatrix_issue * tiling.block_m * row_bytes / 512
+        tensor_clocks, reads_of_a = rates.mma_slowdown * mma_clocks * mmas, rates.ldmatrix_reads * tiling.warpgroups
     else:
-        mma_clocks = max(mma_clocks, rates.shortest_wgmma)
         issued += rates.wgmma_issue * mmas
-    tensor_clocks = rates.tensor_slowdown * mma_clocks * mmas
-    per_warp = issued * tiling.mma_tiles + rates.k_tile_overhead
+        tensor_clocks = rates.tensor_slowdown * max(mma_clocks, rates.shortest_wgmma) * mmas
+        reads_of_a = problem.products * packed_tiles
+    per_warp += issued * tiling.mma_tiles
     waiting = (
         (rates.running_share if _is_asynchronous(problem, tiling) else rates.pause_share)
         * tiling.mma_tiles
@@ -199,9 +211,11 @@ def _swapped_costs(
     )
 
     # A register of A's scales takes a warp as long to read as 128 bytes would.
-    a_read = problem.products * tiling.block_m * (row_bytes + 128 * problem.a_scales)
+    scales_read = problem.products * tiling.block_m * 128 * problem.a_scales
     look_ups = (tiling.pair_table or problem.bank_conflicts) * problem.products * PACKED_ROWS * K_TILE * 2
-    shared_bytes = 2 * b_bytes + a_bytes + packed_tiles * (a_read + look_ups)
+    shared_bytes = (
+        2 * b_bytes + a_bytes + reads_of_a * tiling.block_m * row_bytes + packed_tiles * (scales_read + look_ups)
+    )
 
     return {
         "tensor cores": ctas_per_sm * packed_tiles * tensor_clocks,

@@ -41,6 +41,7 @@ class Problem:
     depth: int  # K
     promotion: int  # after this many products; 0 for none
     b_scales: int  # of each column in a K tile, unless neighbours share them
+    threads_copy: tuple[bool, bool]  # whether A, and B, come by cp.async
     fills_fields: bool  # producers compute B's group fields
     copied_bytes: int  # that earlier launches of the call read and write, for this route's sake
     copies: int  # those launches
@@ -131,6 +132,7 @@ def problem_of(plan: Packed, cores: TensorCores, least: bool = False) -> Problem
         depth=depth,
         promotion=cores.promotion or 0,
         b_scales=0 if plan.recipes[0].shares_scales else len(plan.recipes[0].scales),
+        threads_copy=(plan.a_plans[0].copy == "cp.async", plan.b_plans[0].copy == "cp.async"),
         fills_fields=producers_fill_fields(plan),
         copied_bytes=round(2 * sum(copies)),
         copies=len(copies),

@@ -30,10 +30,16 @@ class Rates:
     table_cost: float  # of a prmt, against other decode instructions
     promote_cost: float  # of a float32 instruction, likewise
     k_tile_overhead: float  # instructions
-    mma_issue: float  # instructions, with its share of the loads
+    mma_issue: float  # instructions
+    ldmatrix_issue: float
+    ldmatrix_reads: float  # how often the four warps of a warpgroup read A
+    mma_slowdown: float
     wgmma_issue: float
     shortest_wgmma: float
     tensor_slowdown: float
+    copy_overhead: float  # instructions for each stage that is filled by cp.async
+    copy_issue: float  # and for each chunk
+    copy_latency: float  # of one of those, in a producer warp
     # The way of one warp through a K tile, when no other hides it
     warp_latency: float  # of an instruction
     k_tile_latency: float

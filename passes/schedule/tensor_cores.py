@@ -25,6 +25,7 @@ from garrison_dsl.plan.results import Packed, Rejection, Scheduled, TensorCores,
 from garrison_dsl.plan.tiling import WARP, WARPGROUP, Estimate, Tiling
 
 BLOCK_MS = (8, 16, 32, 64, 128, 256)
+GROUPED_BLOCK_MS = (48, 96)  # groups of about 32 or 64 rows would as often as not spill into a second tile
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 MOST_STAGES = 8
 FEWEST_STAGES, QUEUE_US = 4, 0.9  # beyond the fewest, a pipeline has as many stages as DRAM fills in this time
@@ -237,7 +238,9 @@ def _swapped_shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[
         return
     # Where instructions set the pace even of a GEMV, two tiles are worth sharing those of the loop itself.
     sliced = mma_tiles if any(recipe.bits <= 2 or recipe.per_k_tile for recipe in plan.recipes) else mma_tiles[:1]
-    for instruction, block_m, groups, tiles in itertools.product(cores.instructions, BLOCK_MS, (1, 2, 4), mma_tiles):
+    has_no_scales = not cores.promotion and not cores.instruction.scale
+    heights = BLOCK_MS + GROUPED_BLOCK_MS if cores.matrices.groups and has_no_scales else BLOCK_MS
+    for instruction, block_m, groups, tiles in itertools.product(cores.instructions, heights, (1, 2, 4), mma_tiles):
         # More warps hide more latency. They come from other CTAs, or from K slices within one.
         occupancies = [(ctas_per_sm, 1) for ctas_per_sm in (1, 2, 3, 4)]
         occupancies += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles in sliced]

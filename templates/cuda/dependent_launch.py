@@ -20,14 +20,10 @@ from garrison_dsl.templates.intrinsics import griddepcontrol_launch_dependents, 
 @T.macro
 def wait_for_earlier_launch(cta: Cta, pipeline: Pipeline) -> None:
     if cta.scope.is_dependent:
-        if cta.stage.matrices.kind == "flat" and cta.stage.products[0].span is None:
-            if cta.warp == cta.tiling.consumers // WARP:
-                _prefetch_weights(cta, pipeline)
-        if cta.scope.size(Size("$early")) == 2:
-            griddepcontrol_launch_dependents()
+        knows_its_weights = cta.stage.matrices.kind == "flat" and cta.stage.products[0].span is None
+        if knows_its_weights and cta.warp == cta.tiling.consumers // WARP:
+            _prefetch_weights(cta, pipeline)
         griddepcontrol_wait()
-        if cta.scope.size(Size("$early")) == 1:
-            griddepcontrol_launch_dependents()
 
 
 def start_next_launch(cta: Cta) -> None:

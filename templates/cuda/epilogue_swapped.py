@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from garrison_dsl.ir.expr import Expr, constant, substitute, walk
 from garrison_dsl.ir.lowered import Accumulator, Register, Slot
 from garrison_dsl.ir.types import INT32
@@ -155,7 +157,8 @@ class SwappedEpilogue(Epilogue):
             return 1
         spare = self.cta.spare_registers
         values = 64 if spare >= 64 else 32 if spare >= 32 else 16
-        return min(self.tiling.block_m // 4, max(values // len(self.columns) // (4 if self.stage.side_sums else 1), 2))
+        most = max(values // len(self.columns) // (4 if self.stage.side_sums else 1), 2)
+        return math.gcd(self.tiling.block_m // 4, most)
 
     def _row_offset(self, number: Index) -> Index:
         """Where in the M tile one of a thread's rows lies."""

@@ -5,6 +5,8 @@ Group 0 and the last group hold the rows that have no matrix.
 
 from __future__ import annotations
 
+from typing import Any
+
 from garrison_dsl.ir.expr import Expr, Segment, op
 from garrison_dsl.ir.lowered import Slot
 from garrison_dsl.ir.simplify import simplify
@@ -110,18 +112,21 @@ class GatheredRows(GroupedRows):
         self.batch, self.warp_totals = work.sort_batch(cta.tiling), cta.smem["warp_totals"]
         self.trips, self.sorted = cta.scope.size(work.SORT_TRIPS), cta.scope.tensor(work.SORTED_ROWS)
         super().__init__(cta)
+        self.empty_tiles = warp_uniform("empty_tiles", self.first_tile[1])
 
     def row(self, rows: TileRows, offset: Index) -> Index:
         position = rows.first + T.min(offset, rows.count - 1)
         return let("row", ptx.ld_global_coherent(self.sorted, position))
 
     @T.inline
-    def prepare_tiles(self, begin: Index, end: Index, per_m_tile: int) -> None:
-        if begin < end and self.trips > 0:
-            m_tile = T.alloc_var("int32", init=divide(begin, per_m_tile))
-            while m_tile <= divide(end - 1, per_m_tile):
+    def prepare_tiles(self, has_whole_tiles: Any, begin: Index, end: Index, per_m_tile: int) -> None:
+        if self.trips > 0:
+            first = self.empty_tiles + divide(begin, per_m_tile)
+            stop = T.Select(begin < end, self.empty_tiles + divide(end - 1, per_m_tile) + 1, first)
+            m_tile = T.alloc_var("int32", init=T.Select(has_whole_tiles, 0, first))
+            while m_tile < stop:
                 group = self._group_of_tile(let("sorted_tile", m_tile))
-                m_tile = warp_uniform("end_tile", self.first_tile[group + 1])
+                m_tile = T.max(warp_uniform("end_tile", self.first_tile[group + 1]), first)
                 self._list_rows(group)
 
     @T.inline

@@ -39,9 +39,11 @@ class PartScales:
         if self.of_a or self.of_b:
             self.held = local("scales_ahead", (len(self.of_a) + len(self.of_b),), "float32")
 
-    def fence(self) -> None:
+    def fence(self, is_one_part: bool = False) -> None:
         """Keeps a bulk copy from overtaking the reads of columns' scales. The others were read a whole K tile ago."""
-        if self.stage.packings and any(recipe.scales and not recipe.shares_scales for recipe in self.stage.recipes):
+        if self.stage.packings and any(
+            recipe.scales and (is_one_part or not recipe.shares_scales) for recipe in self.stage.recipes
+        ):
             ptx.fence_proxy_async()
 
     @T.inline

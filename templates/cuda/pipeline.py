@@ -50,6 +50,7 @@ class PipelineEnd:
     def __init__(self, mbarriers: Buffer, stages: int, first: Index, stride: int, phase: int) -> None:
         self._mbarriers, self._stages, self._stride = mbarriers, stages, stride
         self._stage, self._phase = variable("next_stage", first), variable("next_phase", phase)
+        self._is_ready: Buffer | None = None
 
     @T.inline
     def acquire(self) -> Index:
@@ -59,8 +60,18 @@ class PipelineEnd:
         wraps = stage >= self._stages - self._stride
         self._stage[0] = T.Select(wraps, stage - self._stages, stage) + self._stride
         self._phase[0] = T.Select(wraps, 1 - phase, phase)
-        ptx.mbarrier_wait(self._mbarriers[stage], phase)
+        if self._is_ready is None or self._is_ready[0] == 0:
+            ptx.mbarrier_wait(self._mbarriers[stage], phase)
         return stage
+
+    def start_peeking(self) -> None:
+        """From here on, `peek` must come between any two calls of `acquire`."""
+        self._is_ready = variable("is_ready", 0)
+
+    @T.inline
+    def peek(self) -> None:
+        """Test the next stage without waiting. The answer comes during other work, and usually spares the wait."""
+        self._is_ready[0] = ptx.mbarrier_test_wait(self._mbarriers[self._stage[0]], self._phase[0])
 
     @T.inline
     def drain(self) -> None:

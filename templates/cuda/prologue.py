@@ -1,6 +1,7 @@
 """The statements before a GEMM, run for one row by the first consumer warps of every CTA.
 
-Their results go through global memory, where all CTAs store the same bytes, and the loaders then read them as usual.
+Their results go through global memory, so that the loaders and the epilogue read them as usual. Each CTA has its own
+copy there: on an H100, stores of all CTAs to the same lines took longer than a launch does.
 """
 
 from __future__ import annotations
@@ -21,15 +22,25 @@ _SCRATCH_BYTES = 32  # for a float of each of a team's warps
 @T.macro
 def run_prologue(cta: Cta) -> None:
     stage = cta.stage.prologue
-    if stage is not None:  # noqa: SIM102 (this test is made while tracing, and the next by the kernel)
+    if stage is not None:
+        _take_own_copies(cta)
         if cta.scope.size(work.RUNS_PROLOGUE) != 0:
             threads = max(stage.team, WARP)
             if cta.warp < threads // WARP:
                 member = let("member", cta.tid % stage.team)
                 Team(_TeamScope(cta, threads), stage, 0, member, cta.tid < stage.team).run()
-                if "TMA" in (cta.stage.a.copy, cta.stage.products[0].b.copy):
+                if cta.stage.a.copy == "TMA":
                     ptx.fence_proxy_async_all()
             ops.sync_block()
+
+
+def _take_own_copies(cta: Cta) -> None:
+    scope = cta.scope
+    for key in list(scope.parameters):
+        copies, size = work.copies_of(key)
+        if copies in scope.parameters:
+            places = scope.tensor(key), scope.tensor(copies)
+            scope.moved[key] = ops.function("own_copy", "handle", *places, scope.size(size), cta.block)
 
 
 class _TeamScope(Scope):

@@ -47,6 +47,7 @@ def ldmatrix(to: BufferLoad, row: BufferLoad) -> None:
 # mbarriers and asynchronous copies
 mbarrier_init = intrinsic("mbarrier_init", MBARRIER, VALUE)
 mbarrier_wait = intrinsic("mbarrier_wait", MBARRIER, VALUE)
+mbarrier_test_wait = intrinsic("mbarrier_test_wait", MBARRIER, VALUE, result="int32")
 mbarrier_arrive = intrinsic("mbarrier_arrive", MBARRIER)
 mbarrier_arrive_cluster = intrinsic("mbarrier_arrive_cluster", MBARRIER, VALUE)
 mbarrier_arrive_expect_tx = intrinsic("mbarrier_arrive_expect_tx", MBARRIER, VALUE)

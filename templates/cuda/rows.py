@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from garrison_dsl.ir.addresses import flat_index, split_index
 from garrison_dsl.ir.expr import Expr, op, product, substitute
@@ -25,6 +26,7 @@ class RowMap:
     """Every thread of the CTA constructs it, before the roles part."""
 
     m_tiles: Index
+    empty_tiles: Index = 0
     is_permuted = False  # whether a tile's rows lie apart in A and in the output
 
     def __init__(self, cta: Cta) -> None:
@@ -35,8 +37,8 @@ class RowMap:
     def tile(self, m_tile: Index) -> TileRows:
         raise NotImplementedError
 
-    def prepare_tiles(self, begin: Index, end: Index, per_m_tile: int) -> None:
-        """Told which K tiles of all the work this CTA has, if the whole work is dealt in runs."""
+    def prepare_tiles(self, has_whole_tiles: Any, begin: Index, end: Index, per_m_tile: int) -> None:
+        """Told what work this CTA has: any whole tiles, and some of the K tiles that follow those."""
 
     def row(self, rows: TileRows, offset: Index) -> Index:
         """The row at an offset into the tile. It stops at the tile's last row."""

@@ -51,7 +51,7 @@ class TileScheduler:
         self.group = work.rasterization_group(stage.tiling, row_map.is_permuted)
         # With few rows, keeping pace gains nothing; in a grouped GEMM, too few CTAs read the same rows.
         self.keeps_pace = self.group > 1 and not stage.matrices.groups
-        sizes: dict[Any, Index] = {work.M_TILES: row_map.m_tiles}
+        sizes: dict[Any, Index] = {work.M_TILES: row_map.m_tiles, work.EMPTY_TILES: row_map.empty_tiles}
         for size, value in work.partition(stage).items():
             on_device = stage.matrices.groups > 0
             sizes[size] = let(size.name[1:], scope.count(scope.at(value, sizes))) if on_device else scope.size(size)
@@ -59,7 +59,7 @@ class TileScheduler:
         self.share = sizes[work.SHARE]
         self._fraction, self._granule, self._granules = sizes[work.FRACTION], sizes[work.GRANULE], sizes[work.GRANULES]
         self.begin, self.end = let("begin", self.start_of(self.block)), let("end", self.start_of(self.block + 1))
-        row_map.prepare_tiles(self.begin, self.end, self.k_tiles * self.n_tiles)
+        row_map.prepare_tiles(self.block < self.whole_tiles, self.begin, self.end, self.k_tiles * self.n_tiles)
 
     def start_of(self, block: Index) -> Index:
         """The longer shares are spread evenly, so that none crosses a tile's end if each tile has as many CTAs."""

@@ -71,6 +71,6 @@ class SideSums:
                 else op("min", wanted, length - 1)
             )
             value = scope.at(operand, {**places, side.k: k})
-            code = read_in_words(scope, simplify(Code(value, side.instruction.a_type, overflows=True)))
+            code = read_in_words(scope, simplify(Code(value, side.instruction.a_type, overflows=True)), in_vectors=True)
             codes.append(op("where", simplify(op("<", wanted, length)), code, Int(0)))
         return scope.evaluate_all((word("prmt", *codes[i : i + 2], 0x5410) for i in range(0, _RUN, 2)), "uint32")

@@ -22,6 +22,8 @@ from garrison_dsl.templates.cuda.scheduler import WorkUnit
 from garrison_dsl.templates.declarations import Index
 from garrison_dsl.templates.intrinsics import function
 
+EXP = int(__import__("os").environ.get("EXP", "1"))
+
 
 class UnswappedWgmma(Mma):
     def __init__(self, cta: Cta, pipeline: Pipeline) -> None:
@@ -31,6 +33,8 @@ class UnswappedWgmma(Mma):
         self.ring = ScaleReader(cta) if cta.stage.scale_batch else None
         self.tiles = list(itertools.product(range(len(cta.stage.products)), range(cta.tiling.mma_tiles)))
         runs, firsts = range(cta.tiling.k_tile // cta.stage.run_length), range(0, cta.tiling.block_n, self.width)
+        if cta.stage.parts and EXP:
+            self.stages.start_peeking()
         self.parts = [Part(run, *tile, first, self.width) for run in runs for tile in self.tiles for first in firsts]
 
     @property
@@ -38,7 +42,39 @@ class UnswappedWgmma(Mma):
         return False
 
     def _main_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
-        (self._promoting_loop if self.stage.parts else self._running_loop)(unit, own)
+        promoting = self._promoting_loop if EXP == 0 else self._new_loop
+        (promoting if self.stage.parts else self._running_loop)(unit, own)
+
+    @T.inline
+    def _new_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
+        scales, first, last = PartScales(self.cta, unit, self.parts), self.parts[0], self.parts[-1]
+        previous = T.alloc_var("int32", init=0)
+        for i in T.serial(own.count):
+            stage = self._acquire_fenced()
+            self._issue_part(stage, first)
+            if EXP == 2:
+                self.stages.release_unfenced(previous, i > 0)
+                previous = stage
+            entry = 0 if self.ring is None else self.ring.entry(own.number(i))
+            scales.read_ahead(stage, entry)
+            factors = scales.shared_factors()
+            for part in self.parts:
+                if part != first:
+                    self._issue_part(stage, part)
+                own_factors = scales.with_columns(factors[part], stage, entry, part)
+                if part == last and EXP == 1:
+                    scales.fence(part == first)
+                ptx.wgmma_wait_group(0)
+                ptx.fence_operands(self.sums[0], self.width // 2)
+                if part == last:
+                    if EXP == 1:
+                        self.stages.release_unfenced(stage)
+                    self.stages.peek()
+                self._promote(part, own_factors)
+        if EXP == 2:
+            self.stages.release(previous, own.count > 0)
+        if self.ring is not None:
+            self.ring.finish(unit)
 
     @T.inline
     def _running_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:

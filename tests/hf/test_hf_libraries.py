@@ -22,7 +22,7 @@ from hf.tiny import (
     twin_of,
 )
 from safetensors.torch import load_file, save_file
-from support.checking import THOROUGH
+from support.checking import GPU, THOROUGH, device_of
 
 import garrison_dsl as gq
 from garrison_dsl import checkpoints
@@ -266,16 +266,20 @@ def test_a_gguf_file_matches_transformers_dequantized_model(architecture, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:.*times as large")
-@pytest.mark.skipif(not THOROUGH, reason="compiles a kernel for each type: set GARRISON_THOROUGH=1")
-def test_a_gguf_file_of_grids_generates_what_transformers_dequantized_model_does(tmp_path):
+@pytest.mark.parametrize("place", ["cpu", GPU])
+def test_a_gguf_file_of_grids_generates_what_transformers_dequantized_model_does(place, tmp_path):
+    if place == "cpu" and not THOROUGH:
+        pytest.skip("compiles a kernel for each type: set GARRISON_THOROUGH=1")
     grids = ["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq1_s", "iq1_m", "tq1_0"]
     original = random_model(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
     path = write_gguf(tmp_path / "model.gguf", original, "llama", grids)
-    model = checkpoints.load_model(path)
+    model = checkpoints.load_model(path, device=device_of(place), dtype=torch.bfloat16)
     twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)
     assert {each.format.name for each in model.parameters() if isinstance(each, gq.QuantizedTensor)} == set(grids)
-    tokens = [each.generate(TOKENS[:1], max_new_tokens=6, do_sample=False) for each in (model, twin)]
-    assert torch.equal(*tokens) and len(tokens[0].unique()) > 6
+    tokens = model.generate(TOKENS[:1].to(model.device), max_new_tokens=6, do_sample=False).cpu()
+    logits = twin(tokens).logits[0, -7:-1].detach()
+    shortfall = logits.amax(1) - logits.gather(1, tokens[0, -6:, None])[:, 0]  # bfloat16 may break a near tie
+    assert (shortfall < 0.05 * logits.std()).all() and len(tokens[0, -6:].unique()) > 3
 
 
 def test_a_gguf_file_of_an_unknown_architecture(tmp_path):

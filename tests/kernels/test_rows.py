@@ -82,7 +82,7 @@ def test_an_id_out_of_range_gives_exactly_zero(place):
 
 
 @pytest.mark.parametrize("place", PLACES[1:])
-@pytest.mark.parametrize(("tokens", "experts", "block_m"), [(500, 40, 8), (12, 1100, 8), (200, 2, 128)])
+@pytest.mark.parametrize(("tokens", "experts", "block_m"), [(500, 40, 8), (12, 1100, 8), (200, 2, 128), (50, 3, 48)])
 def test_routing_in_several_trips_and_through_a_deep_table(place, tokens, experts, block_m):
     kernel = kernel_on(place, USES + ROUTED.replace("{\n", f"{{ on cuda {{ block_m = {block_m} }}\n"))
     inputs = random_inputs(kernel._ir, {"T": tokens, "J": 3, "E": experts, "N": 16, "K": 64})
@@ -101,3 +101,21 @@ def test_many_experts_without_host_synchronization(place, tokens):
         again = prepared(inputs["x"], inputs["ids"], inputs["p"])
     graph.replay()
     assert torch.equal(again, first)
+
+
+@pytest.mark.parametrize(("place", "block_m"), cases([48, 96], (), ["sm80", "sm90"]))
+def test_tiles_between_two_powers_of_two(place, block_m):
+    for text in ROUTED, GROUPED, KERNELS["gathered and gated"].replace("x: fp8_row", "x: bfloat16"):
+        pinned = USES + text.replace("{", f"{{ on cuda {{ block_m = {block_m} }}\n", 1)
+        assert check_random(place, pinned, SIZES | {"T": 200, "M": 300, "E": 3}).plan.tiling.block_m == block_m
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+@pytest.mark.parametrize("kept", [0, 1, 9])
+def test_most_rows_have_no_expert_on_this_rank(place, kept):
+    """Their tiles are dealt apart from the others, so some CTAs have only those, and some have none."""
+    kernel = kernel_on(place, USES + ROUTED.replace("{\n", "{ on cuda { block_m = 8 }\n"))
+    inputs = random_inputs(kernel._ir, {"T": 200, "J": 3, "E": 40, "N": 16, "K": 64})
+    inputs["ids"] = torch.full_like(inputs["ids"], -1)
+    inputs["ids"][:kept, 1] = torch.arange(kept)
+    assert int(checked_over_dirty_memory(kernel, moved(inputs, place)).any(-1).sum()) == kept

@@ -32,9 +32,14 @@ int cuTensorMapEncodeTiled(void*, int, unsigned, void*, uint64_t* shape, uint64_
   printf("map %lu x %lu, pitch %lu, box %u x %u\n", shape[1], shape[0], *pitch, box[1], box[0]);
   return 0;
 }
-int cuLaunchKernel(void*, unsigned blocks, int, int, unsigned threads, int, int, unsigned, void*, void** values) {
-  printf("launch %u x %u, M = %d\n", blocks, threads, *(int*)values[atoi(getenv("PLACE_OF_M"))]);
-  return blocks > 100;
+int cuDriverGetVersion(int* version) { return *version = atoi(getenv("DRIVER_VERSION")), 0; }
+struct Config { unsigned grid[3], block[3], shared_bytes; void* stream; unsigned (*attributes)[18], count; };
+int cuLaunchKernelEx(Config* config, void*, void** values) {
+  printf("launch %u x %u, M = %d", config->grid[0], config->block[0], *(int*)values[atoi(getenv("PLACE_OF_M"))]);
+  for (int i = 0; i < config->count; ++i)
+    printf(", attribute %u = %u", config->attributes[i][0], config->attributes[i][2]);
+  puts("");
+  return config->grid[0] > 100;
 }
 }
 """
@@ -85,19 +90,27 @@ def in_context(current_device, *lines):
     return list(lines) if current_device == 0 else ["push 0x8", *lines, "pop"]
 
 
-@contexts
-def test_a_launch(call, current_device):
+@pytest.mark.parametrize(
+    ("current_device", "settings", "dependent"),
+    [
+        (-1, {"DRIVER_VERSION": "12030"}, ", attribute 6 = 1"),
+        (0, {"DRIVER_VERSION": "12020"}, ""),
+        (1, {"DRIVER_VERSION": "13000", "GARRISON_DEPENDENT_LAUNCH": "0"}, ""),
+    ],
+)
+def test_a_launch(call, current_device, settings, dependent):
     target = TARGETS["sm90"]
     request = Request(gq.loads(linear("mxfp4")).kernel()._ir, target, {"N": 64, "K": 256}, {"M": 5}, frozenset("w"))
     (program,) = lower(request).programs
     source, kinds = CUDA.source(program, target), "".join(each.dtype[0] for each in program.parameters)
-    done = call(CUDA.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("own_rows")))
-    tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {source.shared_bytes}"
+    done = call(CUDA.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("own_rows")), **settings)
+    claimed = max(source.shared_bytes, 228 * 1024 // (program.stage.tiling.ctas_per_sm + 1))
+    tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {claimed}"
     assert done.stdout.splitlines() == [
         "image ELF",
         "entry gemm_kernel",
-        *in_context(current_device, attribute, tensor_map, f"launch 7 x {program.threads}, M = 5"),
-        *in_context(current_device, tensor_map, f"launch 101 x {program.threads}, M = 5"),
+        *in_context(current_device, attribute, tensor_map, f"launch 7 x {program.threads}, M = 5{dependent}"),
+        *in_context(current_device, tensor_map, f"launch 101 x {program.threads}, M = 5{dependent}"),
     ]
     assert "CUDA driver error 1: too many blocks" in done.stderr and "gemm was given the wrong arguments" in done.stderr
 

@@ -28,6 +28,7 @@ def without_wait(number):
 MUTATIONS = {
     "no wait for a stage": ("sm80", "fp16", call_of("mbarrier_wait"), f"{WRONG_VALUES}|arrivals"),
     "no barrier after set-up": ("sm120", "mxfp4", call_of("sync_block"), "not initialized"),
+    "no wait for the launch before": ("sm120", "mxfp4", call_of("griddepcontrol_wait"), "before griddepcontrol.wait"),
     "no wait for the decoders": ("sm100", "bf16", without_wait(2), f"shared memory changed while|{WRONG_VALUES}"),
     "no wait for the sums": ("sm100", "bf16", without_wait(6), "unfinished instruction|deadlock"),
     "no wait for loads": ("sm100", "bf16", call_of("tcgen05_wait_ld"), "with no wait and fence"),
@@ -112,6 +113,6 @@ def break_source(monkeypatch, pattern, replacement):
             if not count:
                 pytest.fail(f"the source no longer holds {pattern}")
             source = replace(source, text=text)
-        return cuda.load(program, source, machine.target.capability * 10)
+        return cuda.load(program, source, machine.target.capability * 10, machine.target.has_dependent_launch)
 
     monkeypatch.setattr(Machine, "load", load_broken)

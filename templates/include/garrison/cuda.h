@@ -49,6 +49,11 @@ GQ_FN uint gq_ld_global_word(const void* tensor, int64_t index, int word) {
   return word == 0 ? x : word == 1 ? y : word == 2 ? z : w;
 }
 
+// CTA 0 keeps the tensor itself, and so do all if the copies have no bytes.
+GQ_FN void* gq_own_copy(void* tensor, void* copies, int bytes, int block) {
+  return bytes && block ? static_cast<char*>(copies) + int64_t(block - 1) * bytes : tensor;
+}
+
 GQ_FN void gq_st_global_v2(void* tensor, int64_t index, uint x, uint y) {
   static_cast<uint2*>(tensor)[index] = uint2{x, y};
 }

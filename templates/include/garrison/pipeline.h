@@ -111,6 +111,13 @@ GQ_FN void gq_mbarrier_arrive(int mbarrier) {
   asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(state) : "r"(mbarrier) : "memory");
 }
 
+GQ_FN int gq_mbarrier_test_wait(int mbarrier, int parity) {
+  int done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done) : "r"(mbarrier), "r"(parity) : "memory");
+  return done;
+}
+
 GQ_FN void gq_mbarrier_wait(int mbarrier, int parity) {
   uint done;
   do {
@@ -118,8 +125,7 @@ GQ_FN void gq_mbarrier_wait(int mbarrier, int parity) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done) : "r"(mbarrier), "r"(parity) : "memory");
 #else
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(done) : "r"(mbarrier), "r"(parity) : "memory");
+    done = gq_mbarrier_test_wait(mbarrier, parity);
 #endif
   } while (!done);
 }
