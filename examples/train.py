@@ -39,7 +39,7 @@ class Setup:
 
 
 ON_A_CPU = Setup(layers=2, width=128, context=64, batch=8, steps=400, rate=2e-3)
-ON_A_GPU = Setup(layers=6, width=2048, context=256, batch=32, steps=600, rate=3e-4)
+ON_A_GPU = Setup(layers=4, width=2048, context=256, batch=32, steps=400, rate=3e-4)
 
 
 @dataclass

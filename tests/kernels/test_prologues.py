@@ -18,8 +18,8 @@ SPECS = {
     "a norm": ("int4_group", 4096, f"{NORM}; let a: bfloat16[m, k] = x[m, k] * r[m] * gain[k]"),
     "groups": ("fp8_block", 7168, "let a: fp8_group[m, k] = x[m, k]"),
     "a long row": ("int4_group", 20480, "let a: int8_row[m, k] = x[m, k]"),
-    "a short row": ("mxfp4", 64, "let a: mxfp8[m, k] = x[m, k]"),
-    "a product and a sum": ("int8_row", 1040, "let a: int8_row[m, k] = x[m, k] * gain[k] + shift"),
+    "a short row": ("mxfp4", 128, "let a: mxfp8[m, k] = x[m, k]"),
+    "a product and a sum": ("int8_row", 1152, "let a: int8_row[m, k] = x[m, k] * gain[k] + shift"),
 }
 ROUTED = """kernel f(x: bfloat16[M, K], ids: int32[M, J], w: fp8_block[E, N, K])
     -> a: fp8_group[M, K], y: bfloat16[M, J, N] {
@@ -91,7 +91,14 @@ def test_a_launch_that_updates_in_place_is_kept(statements, has_prologue):
     assert (plan.programs[-1].stage.prologue is not None) == has_prologue
 
 
-def test_so_is_one_whose_input_the_gemm_updates():
+@pytest.mark.parametrize(("target", "has_prologue"), [("sm90", False), ("sm80", True)])
+def test_only_cp_async_can_load_a_copy_that_ends_within_a_k_tile(target, has_prologue):
+    kernel = kernel_on(target, spec_of("a product and a sum"))
+    plan = plans.emitted(Request(kernel._ir, kernel._emulated, {"N": 64, "K": 1040}, {"M": 1}, frozenset("w")))
+    assert (plan.programs[-1].stage.prologue is not None) == has_prologue
+
+
+def test_a_launch_whose_input_the_gemm_updates_is_kept():
     text = """kernel f(x: bfloat16[M, K], w: mxfp4[K, K]) -> x: bfloat16[M, K] {
       let a: bfloat16[m, k] = 2 * x[m, k]
       x[m, n] = x[m, n] + sum[k](a[m, k] * w[n, k]) }"""

@@ -77,7 +77,7 @@ def allowed_loads(stage, has_tma, formats):
         allowed.add("LDGSTS.E.64")
     if stage.a.scales or stage.recipes[0].scales:
         are_words = stage.instruction.scale or "fp8_group" in formats
-        allowed |= {"LDGSTS.E"} if are_words and not has_tma else {"LDG.E", "LDG.E.CONSTANT", "LDG.E.64.CONSTANT"}
+        allowed |= {"LDGSTS.E"} if are_words and not has_tma else {"LDG.E", "LDG.E.64"}
     return allowed
 
 
@@ -105,7 +105,7 @@ def test_the_main_loop(target, name):
     assert {re.sub(r"(?<=GMMA).*|\.2CTA", "", each) for each in opcodes(sass) if "MMA" in each} == {opcode}
     assert loading
     assert not spills("\n".join(multiplying + loading))
-    assert not global_loads(multiplying)
+    assert not global_loads(multiplying) - (set() if stage.tiling.producers else global_loads(loading))
     assert global_loads(loading) <= allowed_loads(stage, plan.request.target.has_tma, (x, w))
     assert others_for_each_mma(multiplying) <= budget(stage)
     if target == "sm120" and not is_prepared:

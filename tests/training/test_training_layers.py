@@ -221,10 +221,10 @@ def test_experts_train_as_linear_layers_would(place, kind):
     assert not got[3][1].any()
 
 
-@pytest.mark.parametrize(("place", "_"), cases([0], (), ["cpu"]))
-def test_experts_compile_whole(place, _):
+@pytest.mark.parametrize(("place", "dynamic"), cases([True, False], (), ["cpu"]))
+def test_experts_compile_whole(place, dynamic):
     module = converted(Experts(), text_of("fp8_block"), place)
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(module, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for tokens in (150, 40):
         given = routed(tokens, place)
         assert_equal(results_of(compiled, module, *given), results_of(module, module, *given))
