@@ -21,13 +21,14 @@ def cpu_launcher(program: Program, source: DeviceSource) -> str:
 
 
 def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, target: Target) -> str:
-    shared_bytes = max(source.shared_bytes, _claimed_bytes(program, target))
+    is_spread = target.has_dependent_launch and isinstance(program.stage, TensorCoreStage)
+    to_share = target.shared_bytes if is_spread else 0
     first_tensor = next(index for index, each in enumerate(program.parameters) if each.dtype == "tensor")
     lines = [
         f'static GqKernel kernel(image, "{source.entry}");',
         f"int device = gq_tensor(args[{first_tensor}])->device.device_id, status = 0;",
         "bool switched;",
-        f"if (kernel.enter(device, {shared_bytes}, &switched)) return -1;",
+        f"if (kernel.enter(device, {max(source.shared_bytes, to_share // 2)}, &switched)) return -1;",
     ]
     for each in program.tensor_maps:
         shape = (
@@ -37,8 +38,9 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, target: 
             f"GqTensorMap {each.name};",
             f"if (!status) status = kernel.describe(&{each.name}, {each.tensor}, {each.data_type}, {shape});",
         ]
-    shape = f"{program.cluster}, {program.threads}, {shared_bytes}, {str(target.has_dependent_launch).lower()}"
+    shape = f"{program.cluster}, {program.threads}, shared_bytes, {str(target.has_dependent_launch).lower()}"
     lines += [
+        f"int shared_bytes = gq_claimed_bytes({source.shared_bytes}, {to_share}, ctas, {target.sm_count});",
         f"void* parameters[] = {{{', '.join(f'&{name}' for name in source.arguments)}}};",
         f"if (!status) status = kernel.launch(device, ctas, {shape}, parameters);",
         "kernel.leave(switched);",
@@ -48,16 +50,6 @@ def cuda_launcher(program: Program, source: DeviceSource, cubin: bytes, target: 
     return f'alignas(64) static const char image[] = "{image}";\n' + _entry(
         program, "i", "\n".join(f"  {line}" for line in lines)
     )
-
-
-def _claimed_bytes(program: Program, target: Target) -> int:
-    """Shared memory that keeps an SM from taking more CTAs than the tiling gives it.
-
-    A dependent launch starts as SMs fall free, so the first of those would take all that fit, and the last none.
-    """
-    if not target.has_dependent_launch or not isinstance(program.stage, TensorCoreStage):
-        return 0
-    return target.shared_bytes // (program.stage.tiling.ctas_per_sm + 1)
 
 
 def _entry(program: Program, trailing: str, body: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from garrison_dsl.hardware.instructions import Instruction
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.expr import Expr, product
-from garrison_dsl.ir.kernels import Kernel, Tensor
+from garrison_dsl.ir.kernels import Kernel, Pin, Tensor
 from garrison_dsl.ir.lengths import Lengths
 from garrison_dsl.ir.lowered import Axis
 from garrison_dsl.ir.precision import Precision
@@ -45,6 +45,12 @@ class Request:
     @property
     def all_sizes(self) -> dict[str, int]:
         return {**self.expected_sizes, **self.sizes}
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        """By their settings. A pin for the target overrides one for its whole backend."""
+        names = self.target.backend, self.target.name
+        return {pin.setting: pin for name in names for pin in self.kernel.pins if pin.target == name}
 
     @property
     def for_any_size(self) -> Request:

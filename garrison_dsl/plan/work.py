@@ -15,6 +15,7 @@ device evaluates the same `partition`.
 from __future__ import annotations
 
 from garrison_dsl.ir.expr import Expr, Int, Size, op, product
+from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS
 from garrison_dsl.plan.stages import TensorCoreStage
 from garrison_dsl.plan.tiling import Tiling
 
@@ -29,6 +30,7 @@ EMPTY_TILES = Size("$empty_tiles")  # the first M tiles of a gathered GEMM, whos
 BATCH_ROWS, BATCH_TILES = Size("$batch_rows"), Size("$batch_tiles")  # the rows and the M tiles that meet one matrix
 SORT_TRIPS = Size("$sort_trips")  # of the loop over gathered rows' ids; 0 if an earlier GEMM has sorted them
 RUNS_PROLOGUE = Size("$runs_prologue")  # 1 if the statements before the GEMM have no launch of their own
+PREFETCHED = Size("$prefetched")  # the K tiles whose weights a CTA asks L2 for before it waits for the launch before
 WHOLE_TILES = Size("$whole_tiles")  # the output tiles before the stream-K wave
 PEERS = Size("$peers")  # the CTAs that take part in stream-K
 GRANULE, GRANULES = Size("$granule"), Size("$granules")  # stream-K deals out GRANULES units of GRANULE K tiles
@@ -37,6 +39,7 @@ SHARE, FRACTION = Size("$share"), Size("$fraction")  # the whole and the fractio
 PARTIALS, SORTED_ROWS = "$partials", "$sorted_rows"  # workspace. After the sorted rows, each group's count
 FRACTION_ONE = 1 << 20  # a fixed point saves the device a division. It is exact for 1024 CTAs, and fits for 2047
 PACKET_BYTES, _WARP_TAGS = 16, 32
+_PREFETCHED_BYTES = 36000  # for each SM: what an H100's DRAM delivers in the 1.6 us between two launches
 
 
 def copies_of(key: str) -> tuple[str, Size]:
@@ -81,6 +84,22 @@ def partition(stage: TensorCoreStage) -> Derived:
         SHARE: GRANULES // PEERS,
         FRACTION: op("cdiv", GRANULES % PEERS * FRACTION_ONE, PEERS),
     }
+
+
+def can_prefetch(stage: TensorCoreStage) -> bool:
+    """Whether a CTA can tell which weights it needs without reading a tensor, and ask for them in bulk."""
+    first = stage.products[0]
+    return stage.matrices.kind == "flat" and first.span is None and (bool(stage.packings) or first.b.copy == "TMA")
+
+
+def prefetched(stage: TensorCoreStage) -> Derived:
+    """Loads queue up behind prefetches. So more pay only where an SM can catch up, with few rows and much work left."""
+    tiling, is_light = stage.tiling, stage.tiling.block_m <= 2 * stage.recipes[0].bits
+    tile_bytes = sum(each.b.tile_bytes for each in stage.products)
+    of_an_sm = tiling.ctas_per_sm * tiling.block_n // PACKED_ROWS * tile_bytes * tiling.k_tile // K_TILE
+    usual = max(_PREFETCHED_BYTES // of_an_sm, 1)
+    half_of_all = op("min", WHOLE_TILES, 1) * stage.k_tiles + SHARE // 2
+    return {PREFETCHED: op("min", op("max", half_of_all, usual), 2 * usual) if is_light else Int(usual)}
 
 
 def rasterization_group(tiling: Tiling, gathered: bool) -> int:

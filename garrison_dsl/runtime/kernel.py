@@ -302,7 +302,7 @@ def _numbers(bound: Bound) -> frozenset[str]:
 def _kind(value: Any) -> Any:
     """All that the checks and the choice of a kernel depend on."""
     if isinstance(value, QuantizedTensor):  # first, since a layer's weight is a tensor too
-        return value.shape, value.format._ir, value.device
+        return value.shape, value.format._reading, value.device
     if isinstance(value, torch.Tensor) and not value.is_nested:
         return value.shape, value.dtype, value.device
     if isinstance(value, Integral) and int(value).bit_length() <= 64:  # only its range is checked

@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 from garrison_dsl.passes import schedule
-from garrison_dsl.passes.schedule.planner import pins_of
 from garrison_dsl.passes.schedule.problem import problem_of
 from garrison_dsl.plan.results import Scheduled
 from garrison_dsl.toolchain.cache import cached
@@ -37,7 +36,7 @@ def shortlisted(plan: Scheduled) -> Scheduled:
         path.write_text(json.dumps(sorted(map(plan.candidates.index, listed))))
 
     problems = [problem_of(_expecting(plan, sizes), cores) for sizes, _ in probes]
-    inputs = problems, plan.candidates, cores.instructions, plan.request.target, pins_of(plan)
+    inputs = problems, plan.candidates, cores.instructions, plan.request.target, plan.request.pins
     numbers = json.loads(cached([repr(inputs), _cost_model_digest()], ".shortlist", write).read_text())
     return replace(plan, candidates=tuple(plan.candidates[number] for number in numbers))
 

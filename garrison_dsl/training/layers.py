@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from garrison_dsl.errors import error
+from garrison_dsl.nn.operators import is_traced
 from garrison_dsl.runtime.formats import FLOAT_TYPES
 from garrison_dsl.training import operators
 from garrison_dsl.training.scheme import Scheme
@@ -27,6 +28,8 @@ class TrainingLinear(torch.nn.Linear):
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             message = f"the layer takes {self.in_features} features, but its input has the shape {list(input.shape)}"
             raise error(message, f"give it a tensor whose last axis has the length {self.in_features}")
+        if input.dim() == 2:  # each view would be one more node for autograd
+            return product(self, input, self.weight, self.bias)
         y = product(self, input.reshape(-1, self.in_features), self.weight, self.bias)
         return y.view(*input.shape[:-1], self.out_features)
 
@@ -53,7 +56,8 @@ def product(
     seed = torch.randint(2**62, (), device=x.device) if settings.scheme.takes_seed else None
     needs_dx, needs_dw = (torch.is_grad_enabled() and each.requires_grad for each in (x, weight))
     flags = keeps(module, weight), needs_dx, needs_dw, needs_dw and accumulates(settings, weight)
-    return operators.forward(x, weight, bias, offsets, seed, settings.scheme.key, transposed, *flags)[0]
+    inputs = x, weight, bias, offsets, seed, settings.scheme.key, transposed, *flags
+    return operators.forward(*inputs)[0] if is_traced(x) else operators.EagerForward.apply(*inputs)
 
 
 def in_compute_dtype(x: Tensor) -> Tensor:

@@ -5,12 +5,13 @@ The quantized weights stay inside them, since a compiled graph may reuse the mem
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from garrison_dsl.ir import kernels
 from garrison_dsl.plan.launch import scratch_of
@@ -44,8 +45,7 @@ def sizes_of(rows: Any, weight: Tensor, transposed: bool) -> dict[str, Any]:
     return {"M": padded_rows(rows), **columns, **dict(zip("E", weight.shape[:-2]))}
 
 
-@torch.library.custom_op("garrison::training_forward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def forward(
+def _forward(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -94,9 +94,9 @@ def _gradients(
     return results
 
 
-gradients = torch.library.custom_op(
-    "garrison::training_gradients", _gradients, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+forward = torch.library.custom_op("garrison::training_forward", _forward, mutates_args=(), tags=_TAGS)
+gradients = torch.library.custom_op("garrison::training_gradients", _gradients, mutates_args=(), tags=_TAGS)
 
 
 @forward.register_fake
@@ -125,7 +125,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.accumulating = w if accumulates else None  # a saved tensor may come back as a copy, which has no `grad`
 
 
-def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+def _backward(run: Callable[..., list[Tensor]], ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     (w, offsets, seed, *saved), dy = ctx.saved_tensors, grads[0]
     needs_dx, needs_dw, needs_bias, *others = ctx.needs_input_grad
     if dy is None:
@@ -133,14 +133,29 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, 
     dw_dtype, dw = w.dtype if needs_dw else None, None
     if needs_dw and ctx.accumulating is not None:
         dw_dtype, dw = torch.float32, ctx.accumulating.grad
-    run = gradients if dw is None else _gradients  # the operator promises to change nothing
+    run = run if dw is None else _gradients  # the operator promises to change nothing
     results = run(dy, w, offsets, seed, saved, ctx.scheme, ctx.transposed, ctx.keeps, needs_dx, dw_dtype, dw)
     d_bias = dy.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if needs_bias else None
     dx, new_dw = results[0] if needs_dx else None, results[-1] if needs_dw and dw is None else None
     return dx, new_dw, d_bias, *(None for _ in others)
 
 
-forward.register_autograd(_backward, setup_context=_remember)
+forward.register_autograd(partial(_backward, gradients), setup_context=_remember)
+
+
+class EagerForward(torch.autograd.Function):
+    """`forward` where nothing traces it, without the dispatcher's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        outputs = _forward(*inputs)
+        _remember(ctx, inputs, outputs)
+        return outputs[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # pyrefly: ignore[bad-override]
+        return _backward(_gradients, ctx, [dy])
 
 
 def _passes(x: Tensor, w: Tensor, bias: Tensor | None, scheme: str, transposed: bool) -> Passes:

@@ -25,7 +25,7 @@ def gemms_for(needs_dx: bool, needs_dw: bool) -> tuple[str, ...]:
 
 def padded_rows(rows: Any) -> Any:
     """The number may be symbolic. No rows at all are padded too, so that no kernel meets an empty sum."""
-    return (torch.sym_max(rows, 1) + K_TILE - 1) // K_TILE * K_TILE
+    return ((max if isinstance(rows, int) else torch.sym_max)(rows, 1) + K_TILE - 1) // K_TILE * K_TILE
 
 
 class Passes:

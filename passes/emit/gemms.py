@@ -79,9 +79,6 @@ def _tensor_core_launch(
     _declare_tensors(stage, signature)
     signature.derive({work.SPLIT_K: Int(tiling.split_k)}, passed=False)
     signature.derive(row_sizes)
-    stage_bytes = tiling.block_n // PACKED_ROWS * sum(b.tile_bytes for b in plan.b_plans) * tiling.k_tile // K_TILE
-    signature.derive({Size("$ahead"): Int(max(36000 // tiling.ctas_per_sm // stage_bytes, 1))}, passed=False)
-    signature.size(Size("$ahead"))
     signature.derive(_limits(stage, tensors), passed=False)
     grid: Expr = Int(tiling.ctas or most_ctas(tiling, plan.request.target))
     if stage.matrices.groups:
@@ -92,6 +89,8 @@ def _tensor_core_launch(
         for size, value in reversed(row_sizes.items()):
             tiles = substitute(tiles, {size: value})
         grid = op("min", grid, tiles * tiling.split_k)
+    if plan.request.target.has_dependent_launch and work.can_prefetch(stage):
+        signature.derive(work.prefetched(stage))
     tensor_maps = tuple(dict.fromkeys(_tensor_maps(stage, signature)))
     partials = grid * work.partials_bytes(len(stage.products), tiling) if tiling.split_k > 1 else Int(0)
     workspace = [Scratch(work.PARTIALS, partials)]

@@ -15,8 +15,6 @@ from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.passes.emit.row_teams import Group, row_launch
 from garrison_dsl.passes.emit.signatures import Signature
 from garrison_dsl.plan.launch import Launch, Scratch, scratch_of
-from garrison_dsl.plan.operands import Stored, StoredMatrix
-from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.results import Scheduled
 from garrison_dsl.plan.stages import RowStage
 from garrison_dsl.plan.work import RUNS_PROLOGUE, copies_of
@@ -56,13 +54,15 @@ def prologue_of(plan: Scheduled, group: Group, tensors: Mapping[str, Tensor]) ->
     updates = any(each.tensor.name in plan.request.kernel.updated for each in group.statements)
     if plan.tensor_cores is None or tiling.block_m > _TALLEST_TILE or updates or group.tiles:
         return None
+    if target.has_dependent_launch:  # on an H100, such a launch adds 1 us and a prologue 2
+        return None
     if group.rows is None:  # for many rows, a quantizer by itself has a faster template than a team's
         group = Group([], first.axes[:-1])
         if group.join(first, target):
             return None
     rows = product(*(axis.extent for axis in group.rows or ()))
     fields = [field for each in group.statements for field in scratch_of(each.tensor)]
-    condition = simplify(op("==", rows, 1) * _can_load_own_copies(plan, {each.key for each in fields}))
+    condition = simplify(op("==", rows, 1) * op(">", plan.row_count, 0))
     launch, zeroed = row_launch("prologue", group, target, tensors)
     # A GEMM that updates what the statements read would do so while later CTAs are still to read it.
     is_overwritten = any(each.name == plan.epilogue.tensor.name for each in launch.program.tensors)
@@ -72,13 +72,3 @@ def prologue_of(plan: Scheduled, group: Group, tensors: Mapping[str, Tensor]) ->
     stored = (replace(each, bytes=simplify(op("cdiv", each.bytes, _LINE) * _LINE * condition)) for each in fields)
     stage = replace(stage, row_count=Int(1), rows_per_cta=1, team=team, threads=team)
     return Prologue(stage, launch, condition, tuple(stored))
-
-
-def _can_load_own_copies(plan: Scheduled, keys: set[str]) -> Expr:
-    """A tensor map describes only the tensor itself. In its place, bulk copies can take one row of whole K tiles."""
-    a = plan.a_plans[0]
-    if any(isinstance(b.origin, StoredMatrix) and b.origin.key in keys for b in plan.b_plans):
-        return Int(0)
-    if isinstance(a.origin, Stored) and a.origin.key in keys and a.copy == "TMA":
-        return op("==", plan.row_count, 1) * op("==", a.origin.length % K_TILE, 0)
-    return op(">", plan.row_count, 0)

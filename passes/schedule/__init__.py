@@ -9,7 +9,7 @@ from garrison_dsl.passes.schedule import panels
 from garrison_dsl.passes.schedule.cpu import CpuPlanner
 from garrison_dsl.passes.schedule.metal import MetalPlanner
 from garrison_dsl.passes.schedule.pins import meets, yielding_pins
-from garrison_dsl.passes.schedule.planner import Planner, pins_of
+from garrison_dsl.passes.schedule.planner import Planner
 from garrison_dsl.passes.schedule.simt import SimtPlanner
 from garrison_dsl.passes.schedule.tensor_cores import TensorCorePlanner
 from garrison_dsl.plan.results import Packed, Scheduled
@@ -36,7 +36,7 @@ def for_sizes(plan: Scheduled, sizes: Mapping[str, int]) -> Scheduled:
 
 def verify(plan: Scheduled) -> None:
     if plan.tensor_cores:
-        pins = pins_of(plan)
+        pins = plan.request.pins
         assert all(meets(plan.tiling, name, pins[name].value) for name in pins.keys() - yielding_pins(plan))
         assert plan.tiling.stages >= 2 and plan.tiling.ctas >= 1
 

@@ -9,7 +9,7 @@ from typing import Any
 from garrison_dsl.errors import Error, error
 from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.passes.schedule.planner import Planner, pins_of, with_tiling
+from garrison_dsl.passes.schedule.planner import Planner, with_tiling
 from garrison_dsl.passes.schedule.rows import rows_per_matrix, why_by_rows
 from garrison_dsl.plan.float32 import (
     SIMDGROUP_LONGEST_BLOCK_K,
@@ -42,7 +42,7 @@ class MetalPlanner(Planner):
         return with_tiling(plan, GEMM_TILING)
 
     def choose(self, plan: Scheduled) -> Scheduled:
-        tiling, dropped = _choose(plan, pins_of(plan))
+        tiling, dropped = _choose(plan, plan.request.pins)
         return replace(plan, tiling=tiling, dropped=dropped)
 
     def template(self, tiling: Tiling) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from garrison_dsl.errors import error
 from garrison_dsl.ir.expr import constant, op
 from garrison_dsl.ir.kernels import Pin
-from garrison_dsl.passes.schedule.planner import pins_of
 from garrison_dsl.passes.schedule.resources import cores_of
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.results import Packed
@@ -56,7 +55,7 @@ def yielding_pins(plan: Packed) -> list[str]:
 
     Its SM100 kernel had wider tiles, and its stages were smaller where tiles are now padded.
     """
-    values, names = {name: pin.value for name, pin in pins_of(plan).items()}, []
+    values, names = {name: pin.value for name, pin in plan.request.pins.items()}, []
     is_wide = values.get("block_n", 256) in (256, 512) and values.get("threads", 5 * WARPGROUP) in _WIDE_THREADS
     if is_wide and cores_of(plan).instruction.uses_tensor_memory:
         names += ["block_n", "threads"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from garrison_dsl.ir.kernels import Pin
 from garrison_dsl.plan.results import Packed, Rejection, Scheduled, extend
 from garrison_dsl.plan.tiling import Tiling
 
@@ -29,9 +28,3 @@ class Planner:
 
 def with_tiling(plan: Packed, tiling: Tiling, dropped: tuple[Rejection, ...] = ()) -> Scheduled:
     return extend(plan, Scheduled, tiling=tiling, candidates=(), ranking=(), dropped=dropped)
-
-
-def pins_of(plan: Packed) -> dict[str, Pin]:
-    """A pin for the target overrides one for its whole backend."""
-    target, pins = plan.request.target, plan.request.kernel.pins
-    return {pin.setting: pin for name in (target.backend, target.name) for pin in pins if pin.target == name}

@@ -7,7 +7,7 @@ from typing import Any
 
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.targets import KIB
-from garrison_dsl.passes.schedule.planner import Planner, pins_of, with_tiling
+from garrison_dsl.passes.schedule.planner import Planner, with_tiling
 from garrison_dsl.plan.float32 import SIMT_THREAD_COLUMNS, simt_pitch
 from garrison_dsl.plan.results import Packed, Rejection, Scheduled
 from garrison_dsl.plan.tiling import Tiling
@@ -20,7 +20,7 @@ class SimtPlanner(Planner):
 
     def candidates(self, plan: Packed) -> Scheduled:
         """Pins that are meant for the tensor-core kernel do not stop a call whose weights are not prepared yet."""
-        pins = pins_of(plan)
+        pins = plan.request.pins
         values: dict[str, Any] = {"consumers" if name == "threads" else name: pin.value for name, pin in pins.items()}
         tiling = replace(DEFAULT_TILING, **values)
         broken = _broken_rule(plan, tiling)

@@ -15,7 +15,7 @@ from garrison_dsl.ir.kernels import Pin
 from garrison_dsl.passes.schedule import resources, tensor_memory
 from garrison_dsl.passes.schedule.costs import estimate
 from garrison_dsl.passes.schedule.pins import STAGES, meeting_pins, yielding_pins
-from garrison_dsl.passes.schedule.planner import Planner, pins_of
+from garrison_dsl.passes.schedule.planner import Planner
 from garrison_dsl.passes.schedule.problem import Problem, launched, problems_of
 from garrison_dsl.passes.schedule.routes import Route, routed, routes_of, stored_bits_by_tma
 from garrison_dsl.plan.operands import SWIZZLE_BYTES
@@ -35,7 +35,7 @@ class TensorCorePlanner(Planner):
     summary = "A and B are multiplied on tensor cores, in their carriers"
 
     def candidates(self, plan: Packed) -> Scheduled:
-        pins = pins_of(plan)
+        pins = plan.request.pins
         try:
             return _candidates(plan, pins)
         except Error as unmet:
@@ -46,7 +46,7 @@ class TensorCorePlanner(Planner):
             return _candidates(replace(plan, rejections=(*plan.rejections, why)), kept)
 
     def choose(self, plan: Scheduled) -> Scheduled:
-        cores, pin = resources.cores_of(plan), pins_of(plan).get("split_k")
+        cores, pin = resources.cores_of(plan), plan.request.pins.get("split_k")
         splits = (pin.value,) if pin else (1,) if plan.gemms[0].span else SPLITS
         problems = tuple(problems_of(plan, cores).items())
         ranking = _rank(problems, plan.candidates, splits, cores.instructions, plan.request.target)

@@ -88,13 +88,14 @@ def _narrow(plan: Factored, a: Operand, form: Form, rejections: list[Rejection])
 
 
 def _suits(plan: Factored, instruction: Instruction, has_scales: bool) -> bool:
-    """On tcgen05, packed FP4 is worth scales of 1, since it runs twice as fast.
+    """Packed FP4 is worth scales of 1, since it runs twice as fast, unless a pinned `block_k` is too short for it.
 
     TMA pads FP4 only if that starts on a 32-byte boundary, which a caller's tensor need not.
     """
     if instruction.for_packing != instruction and plan.request.trust == "unchecked":
         return False
-    return has_scales or not instruction.scale or (instruction.uses_tensor_memory and instruction.bits == 4)
+    pin = plan.request.pins.get("block_k")
+    return has_scales or not instruction.scale or (instruction.bits == 4 and not (pin and pin.value % instruction.k))
 
 
 def _with_integer_cores(plan: Factored, a: Operand, form: Form) -> Choice | None:

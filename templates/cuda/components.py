@@ -26,16 +26,12 @@ _FAMILIES = {"mma": MmaSync, "wgmma": Wgmma, "tcgen05": Tcgen05}
 
 def loaders_for(stage: TensorCoreStage) -> list[type[Loader]]:
     """Operands that are copied in the same way share a loader, and so its arrival."""
-    loaders: list[type[Loader]] = [loader_of_b(stage), _LOADERS[stage.a.copy]]
+    loaders: list[type[Loader]] = [_LOADERS[operand.copy] for operand in (stage.products[0].b, stage.a)]
     if copies_scales(stage):
         loaders.insert(0, ScaleCopier)
     if scale_sources(stage) and not stage.scale_batch:
         loaders.append(ScaleLoader)
     return list(dict.fromkeys(loaders))
-
-
-def loader_of_b(stage: TensorCoreStage) -> type[Loader]:
-    return _LOADERS[stage.products[0].b.copy]
 
 
 def row_map_for(stage: TensorCoreStage) -> type[RowMap]:

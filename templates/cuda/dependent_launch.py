@@ -5,12 +5,12 @@ Until then a GEMM only asks L2 for its first weights. L2 is coherent, so that is
 
 from __future__ import annotations
 
-from garrison_dsl.ir.expr import Size
+from garrison_dsl.plan import work
 from garrison_dsl.plan.tiling import WARP
 from garrison_dsl.templates.compat import T
 from garrison_dsl.templates.cuda import ptx
-from garrison_dsl.templates.cuda.components import loader_of_b
 from garrison_dsl.templates.cuda.cta import Cta
+from garrison_dsl.templates.cuda.loaders import Loader
 from garrison_dsl.templates.cuda.pipeline import Pipeline
 from garrison_dsl.templates.cuda.rows import DenseRows
 from garrison_dsl.templates.cuda.scheduler import TileScheduler
@@ -20,8 +20,7 @@ from garrison_dsl.templates.intrinsics import griddepcontrol_launch_dependents, 
 @T.macro
 def wait_for_earlier_launch(cta: Cta, pipeline: Pipeline) -> None:
     if cta.scope.is_dependent:
-        knows_its_weights = cta.stage.matrices.kind == "flat" and cta.stage.products[0].span is None
-        if knows_its_weights and cta.warp == cta.tiling.consumers // WARP:
+        if work.can_prefetch(cta.stage) and cta.warp == cta.tiling.consumers // WARP:
             _prefetch_weights(cta, pipeline)
         griddepcontrol_wait()
 
@@ -35,8 +34,8 @@ def start_next_launch(cta: Cta) -> None:
 @T.macro
 def _prefetch_weights(cta: Cta, pipeline: Pipeline) -> None:
     scheduler = TileScheduler(cta, DenseRows(cta))
-    loader, units = loader_of_b(cta.stage)(cta, scheduler.row_map, pipeline), scheduler.units()
-    left = T.alloc_var("int32", init=cta.scope.size(Size("$ahead")))
+    loader, units = Loader(cta, scheduler.row_map, pipeline), scheduler.units()
+    left = T.alloc_var("int32", init=cta.scope.size(work.PREFETCHED))
     while T.And(units.remain(), left > 0):
         unit = units.next()
         if ptx.elect_sync() != 0:

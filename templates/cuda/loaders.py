@@ -12,7 +12,7 @@ from garrison_dsl.plan.operands import CHUNK_BYTES, SWIZZLE_BYTES, Boxes, Stored
 from garrison_dsl.plan.packing import K_TILE, PACKED_ROWS, Packing
 from garrison_dsl.plan.stages import TensorCoreStage
 from garrison_dsl.plan.tiling import WARP
-from garrison_dsl.plan.work import BATCH_ROWS, RUNS_PROLOGUE
+from garrison_dsl.plan.work import BATCH_ROWS
 from garrison_dsl.templates.compat import Buffer, BufferLoad, T, tirx
 from garrison_dsl.templates.cuda import ptx
 from garrison_dsl.templates.cuda.cta import BOX_CHUNKS, Cta, swizzled
@@ -71,6 +71,8 @@ class Loader:
         for _, _, packing, byte in self._packed_tiles(unit, k_tile // (K_TILE // self.cta.tiling.k_tile)):
             start = self.scope.evaluate(byte, "int64")
             ptx.cp_async_bulk_prefetch(self.scope.tensor(packing.key), start, packing.packed_tile_bytes)
+        for each in self._stored_b(unit, k_tile):
+            ptx.cp_async_bulk_prefetch_tensor(self.cta.tensor_maps[each.matrix.key], each.byte, each.line)
 
     def _packed_tiles(self, unit: WorkUnit, k_tile: Index) -> Iterator[tuple[int, int, Packing, Expr]]:
         """Each product's packed tiles for a stage, with the first byte of each."""
@@ -131,15 +133,7 @@ class TmaLoader(Loader):
             if ptx.elect_sync() != 0:
                 ptx.mbarrier_arrive_expect_tx(self.full[stage], self._tx_bytes())
                 self._issue(list(self._b_copies(unit, stage, k_tile)), self.cta.tiling.cluster_m > 1, stage, k_tile)
-                if self._has_own_row():
-                    self._issue(list(self._own_row_copies(stage, k_tile)), False, stage, k_tile)
-                else:
-                    self._issue(list(self._a_copies(unit, stage, k_tile)), shares_a, stage, k_tile)
-
-    def prefetch_to_l2(self, unit: WorkUnit, k_tile: Index) -> None:
-        super().prefetch_to_l2(unit, k_tile)
-        for each in self._stored_b(unit, k_tile):
-            ptx.cp_async_bulk_prefetch_tensor(self.cta.tensor_maps[each.matrix.key], each.byte, each.line)
+                self._issue(list(self._a_copies(unit, stage, k_tile)), shares_a, stage, k_tile)
 
     @T.inline
     def _issue(self, copies: list[tuple[Any, ...]], is_shared: bool, stage: Index, k_tile: Index) -> None:
@@ -165,18 +159,6 @@ class TmaLoader(Loader):
             for box, first in enumerate(range(0, columns, SWIZZLE_BYTES * 8 // bits)):
                 source = maps[origin.key], k_tile * columns + first, line
                 yield ptx.cp_async_bulk_tensor, self.cta.a_chunk(stage, box, 0, 0), *source
-
-    def _has_own_row(self) -> Any:
-        """Whether A is the one row that this CTA's prologue has stored, which no tensor map describes."""
-        is_moved = isinstance(self.a.origin, Stored) and self.a.origin.key in self.scope.moved
-        return self.a.copy == "TMA" and is_moved and self.scope.size(RUNS_PROLOGUE) != 0
-
-    def _own_row_copies(self, stage: Index, k_tile: Index) -> Iterator[tuple[Any, ...]]:
-        """The swizzle leaves the first line of a box as it is."""
-        assert isinstance(self.a.origin, Stored)
-        row, size = self.scope.tensor(self.a.origin.key), self.cta.tiling.k_tile * self.a.bits // 8
-        for box, first in enumerate(range(0, size, SWIZZLE_BYTES)):
-            yield ptx.cp_async_bulk, self.cta.a_chunk(stage, box, 0, 0), row, k_tile * size + first, SWIZZLE_BYTES
 
     def _b_copies(self, unit: WorkUnit, stage: Index, k_tile: Index) -> Iterator[tuple[Any, ...]]:
         tiling, scope, smem = self.cta.tiling, self.scope, self.cta.smem

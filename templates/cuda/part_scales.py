@@ -29,7 +29,7 @@ class Part:
 
 
 class PartScales:
-    """A's scales, and those that whole blocks of B's columns share, are few. They are read a K tile ahead."""
+    """A's scales, and those that whole blocks of B's columns share, are few. A K tile's are read at once."""
 
     def __init__(self, cta: Cta, unit: WorkUnit, parts: list[Part]) -> None:
         self.cta, self.stage, self.unit, self.parts, self.words = cta, cta.stage, unit, parts, BWords(cta)
@@ -37,17 +37,15 @@ class PartScales:
         columns = ((part, first) for part in parts for first in range(0, part.width, 8))
         self.of_b = list(dict.fromkeys(key for part, first in columns for key in self._of_block(part, first)))
         if self.of_a or self.of_b:
-            self.held = local("scales_ahead", (len(self.of_a) + len(self.of_b),), "float32")
+            self.held = local("shared_scales", (len(self.of_a) + len(self.of_b),), "float32")
 
-    def fence(self, is_one_part: bool = False) -> None:
-        """Keeps a bulk copy from overtaking the reads of columns' scales. The others were read a whole K tile ago."""
-        if self.stage.packings and any(
-            recipe.scales and (is_one_part or not recipe.shares_scales) for recipe in self.stage.recipes
-        ):
+    def fence(self) -> None:
+        """Keeps a bulk copy from overtaking the reads of columns' scales. The others were read a whole part ago."""
+        if self.stage.packings and any(recipe.scales and not recipe.shares_scales for recipe in self.stage.recipes):
             ptx.fence_proxy_async()
 
     @T.inline
-    def read_ahead(self, stage: Index, entry: Index) -> None:
+    def read_shared(self, stage: Index, entry: Index) -> None:
         """What was packed lies in the stage, and the rest in an entry of the ring."""
         cta = self.cta
         for number, (group, tile, row) in list(enumerate(self.of_a)):
@@ -57,7 +55,7 @@ class PartScales:
             self.held[number] = self._read_block(stage if self.stage.packings else entry, run, product, first)
 
     def shared_factors(self) -> dict[Part, Factors]:
-        """What was read ahead, with each of A's scales and B's combined once."""
+        """What `read_shared` has read, with each of A's scales and B's combined once."""
         combined: dict[tuple[int, ...], list[PrimExpr]] = {(): []}
         factors = {part: Factors() for part in self.parts}
         for part in self.parts:

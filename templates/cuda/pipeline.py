@@ -71,6 +71,7 @@ class PipelineEnd:
     @T.inline
     def peek(self) -> None:
         """Test the next stage without waiting. The answer comes during other work, and usually spares the wait."""
+        assert self._is_ready is not None
         self._is_ready[0] = ptx.mbarrier_test_wait(self._mbarriers[self._stage[0]], self._phase[0])
 
     @T.inline

@@ -29,8 +29,6 @@ def run_prologue(cta: Cta) -> None:
             if cta.warp < threads // WARP:
                 member = let("member", cta.tid % stage.team)
                 Team(_TeamScope(cta, threads), stage, 0, member, cta.tid < stage.team).run()
-                if cta.stage.a.copy == "TMA":
-                    ptx.fence_proxy_async_all()
             ops.sync_block()
 
 

@@ -52,7 +52,6 @@ mbarrier_arrive = intrinsic("mbarrier_arrive", MBARRIER)
 mbarrier_arrive_cluster = intrinsic("mbarrier_arrive_cluster", MBARRIER, VALUE)
 mbarrier_arrive_expect_tx = intrinsic("mbarrier_arrive_expect_tx", MBARRIER, VALUE)
 fence_proxy_async = intrinsic("fence_proxy_async")
-fence_proxy_async_all = intrinsic("fence_proxy_async_all")  # for global memory too
 cp_async = {size: intrinsic(f"cp_async_{size}", SHARED, VALUE, VALUE, VALUE) for size in (4, 8, 16)}
 cp_async_mbarrier_arrive = intrinsic("cp_async_mbarrier_arrive", MBARRIER)
 cp_async_wait_all = intrinsic("cp_async_wait_all")

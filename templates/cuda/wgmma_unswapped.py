@@ -22,8 +22,6 @@ from garrison_dsl.templates.cuda.scheduler import WorkUnit
 from garrison_dsl.templates.declarations import Index
 from garrison_dsl.templates.intrinsics import function
 
-EXP = int(__import__("os").environ.get("EXP", "1"))
-
 
 class UnswappedWgmma(Mma):
     def __init__(self, cta: Cta, pipeline: Pipeline) -> None:
@@ -33,48 +31,21 @@ class UnswappedWgmma(Mma):
         self.ring = ScaleReader(cta) if cta.stage.scale_batch else None
         self.tiles = list(itertools.product(range(len(cta.stage.products)), range(cta.tiling.mma_tiles)))
         runs, firsts = range(cta.tiling.k_tile // cta.stage.run_length), range(0, cta.tiling.block_n, self.width)
-        if cta.stage.parts and EXP:
-            self.stages.start_peeking()
         self.parts = [Part(run, *tile, first, self.width) for run in runs for tile in self.tiles for first in firsts]
+        if cta.stage.parts and len(self.parts) > 1:
+            self.stages.start_peeking()
 
     @property
     def has_spare_registers(self) -> bool:
         return False
 
     def _main_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
-        promoting = self._promoting_loop if EXP == 0 else self._new_loop
-        (promoting if self.stage.parts else self._running_loop)(unit, own)
+        """While one warpgroup promotes a part, the tensor cores work for another.
 
-    @T.inline
-    def _new_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
-        scales, first, last = PartScales(self.cta, unit, self.parts), self.parts[0], self.parts[-1]
-        previous = T.alloc_var("int32", init=0)
-        for i in T.serial(own.count):
-            stage = self._acquire_fenced()
-            self._issue_part(stage, first)
-            if EXP == 2:
-                self.stages.release_unfenced(previous, i > 0)
-                previous = stage
-            entry = 0 if self.ring is None else self.ring.entry(own.number(i))
-            scales.read_ahead(stage, entry)
-            factors = scales.shared_factors()
-            for part in self.parts:
-                if part != first:
-                    self._issue_part(stage, part)
-                own_factors = scales.with_columns(factors[part], stage, entry, part)
-                if part == last and EXP == 1:
-                    scales.fence(part == first)
-                ptx.wgmma_wait_group(0)
-                ptx.fence_operands(self.sums[0], self.width // 2)
-                if part == last:
-                    if EXP == 1:
-                        self.stages.release_unfenced(stage)
-                    self.stages.peek()
-                self._promote(part, own_factors)
-        if EXP == 2:
-            self.stages.release(previous, own.count > 0)
-        if self.ring is not None:
-            self.ring.finish(unit)
+        That keeps them busy only if a warpgroup does nothing else between its parts, so all else is done during one.
+        """
+        promoting = self._loop_of_one_part if len(self.parts) == 1 else self._loop_of_several_parts
+        (promoting if self.stage.parts else self._running_loop)(unit, own)
 
     @T.inline
     def _running_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
@@ -101,41 +72,62 @@ class UnswappedWgmma(Mma):
         ptx.fence_operands(self.sums[0], self.stage.accumulators)
 
     @T.inline
-    def _promoting_loop(self, unit: WorkUnit, own: OwnKTiles) -> None:
-        """While one warpgroup promotes a part, the tensor cores work for another.
-
-        That keeps them busy only if a warpgroup does nothing else between its parts. So it waits for the next stage,
-        and reads that stage's scales, while its last part is multiplied.
-        """
-        scales = PartScales(self.cta, unit, self.parts)
+    def _loop_of_one_part(self, unit: WorkUnit, own: OwnKTiles) -> None:
+        """A warpgroup waits for the next stage, and reads that stage's scales, while this one's part is multiplied."""
+        scales, part = PartScales(self.cta, unit, self.parts), self.parts[0]
         next_stage = T.alloc_var("int32", init=0)
-        next_entry = T.alloc_var("int32", init=0) if self.ring is not None else 0
+        next_entry = T.alloc_var("int32", init=0)
         if own.count > 0:
             next_stage = self._acquire_fenced()
-            if self.ring is not None:
-                next_entry = self.ring.entry(own.first)
-            scales.read_ahead(next_stage, next_entry)
+            next_entry = self._entry(own.first)
+            scales.read_shared(next_stage, next_entry)
         for i in T.serial(own.count):
             stage = next_stage
             entry = next_entry
             factors = scales.shared_factors()
+            self._issue_part(stage, part)
+            own_factors = scales.with_columns(factors[part], stage, entry, part)
+            if i < own.count - 1:
+                next_stage = self._acquire_fenced()
+                next_entry = self._entry(own.number(i + 1))
+            scales.fence()
+            scales.read_shared(next_stage, next_entry)
+            self._wait_for_part()
+            self.stages.release_unfenced(stage)
+            self._promote(part, own_factors)
+        if self.ring is not None:
+            self.ring.finish(unit)
+
+    @T.inline
+    def _loop_of_several_parts(self, unit: WorkUnit, own: OwnKTiles) -> None:
+        """Such stages are few, so one is freed before the wait for the next. Its first part hides its scales."""
+        scales, first, last = PartScales(self.cta, unit, self.parts), self.parts[0], self.parts[-1]
+        for i in T.serial(own.count):
+            stage = self._acquire_fenced()
+            self._issue_part(stage, first)
+            entry = self._entry(own.number(i))
+            scales.read_shared(stage, entry)
+            factors = scales.shared_factors()
             for part in self.parts:
-                self._issue_part(stage, part)
+                if part != first:
+                    self._issue_part(stage, part)
                 own_factors = scales.with_columns(factors[part], stage, entry, part)
-                if part == self.parts[-1]:
-                    if i < own.count - 1:
-                        next_stage = self._acquire_fenced()
-                        if self.ring is not None:
-                            next_entry = self.ring.entry(own.first + (i + 1) * own.stride)
+                if part == last:
                     scales.fence()
-                    scales.read_ahead(next_stage, next_entry)
-                ptx.wgmma_wait_group(0)
-                ptx.fence_operands(self.sums[0], self.width // 2)
-                if part == self.parts[-1]:
+                self._wait_for_part()
+                if part == last:
                     self.stages.release_unfenced(stage)
+                    self.stages.peek()
                 self._promote(part, own_factors)
         if self.ring is not None:
             self.ring.finish(unit)
+
+    def _entry(self, number: Index) -> Index:
+        return 0 if self.ring is None else self.ring.entry(number)
+
+    def _wait_for_part(self) -> None:
+        ptx.wgmma_wait_group(0)
+        ptx.fence_operands(self.sums[0], self.width // 2)
 
     def _issue_part(self, stage: Index, part: Part) -> None:
         steps = self._runs(self.stage.run_length)[part.run]

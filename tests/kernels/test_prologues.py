@@ -1,12 +1,14 @@
-"""In a call of one row, the statements before a GEMM are its prologue. With more, they have a launch of their own."""
+"""Before SM90, in a call of one row, the statements before a GEMM are its prologue."""
 
 import pytest
 from support.checking import THOROUGH, USES, cases, check, kernel_on, moved
 from support.values import raw_bytes
 
+from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.plan.chain import Chain
 from garrison_dsl.plan.results import Request
 from garrison_dsl.runtime import plans
+from garrison_dsl.runtime.kernel import Kernel
 from garrison_dsl.runtime.launch import Step
 from garrison_dsl.tensors import random_inputs
 
@@ -18,14 +20,14 @@ SPECS = {
     "a norm": ("int4_group", 4096, f"{NORM}; let a: bfloat16[m, k] = x[m, k] * r[m] * gain[k]"),
     "groups": ("fp8_block", 7168, "let a: fp8_group[m, k] = x[m, k]"),
     "a long row": ("int4_group", 20480, "let a: int8_row[m, k] = x[m, k]"),
-    "a short row": ("mxfp4", 128, "let a: mxfp8[m, k] = x[m, k]"),
-    "a product and a sum": ("int8_row", 1152, "let a: int8_row[m, k] = x[m, k] * gain[k] + shift"),
+    "a short row": ("mxfp4", 64, "let a: mxfp8[m, k] = x[m, k]"),
+    "a product and a sum": ("int8_row", 1040, "let a: int8_row[m, k] = x[m, k] * gain[k] + shift"),
 }
-ROUTED = """kernel f(x: bfloat16[M, K], ids: int32[M, J], w: fp8_block[E, N, K])
-    -> a: fp8_group[M, K], y: bfloat16[M, J, N] {
+ROUTED = """kernel f(x: bfloat16[M, K], ids: int32[M, J], w: int8_group[E, N, K])
+    -> a: int8_group[M, K], y: bfloat16[M, J, N] {
   a[m, k] = x[m, k]
   y[m, j, n] = sum[k](a[m, k] * w[ids[m, j], n, k]) }"""
-PLACES = ("sm90", "sm80", "sm100", "sm120") if THOROUGH else ("sm90",)
+PLACES = ("sm89", "sm80") if THOROUGH else ("sm89",)
 
 
 @pytest.fixture
@@ -38,8 +40,14 @@ def launched(monkeypatch):
 
 def skip_unless_it_suits(outcome):
     plan = Chain.of(outcome.plan).main
-    if plan.request.target.name != "sm90" and (plan.tensor_cores.pre_pass or plan.tiling.block_m > 8):
-        pytest.skip("this target copies these activations first, or has no M tile of 8 for them")
+    if plan.request.target.name == "sm80" and plan.tensor_cores.pre_pass:
+        pytest.skip("SM80 copies FP8 activations first")
+
+
+def kernel_before_sm90(place, text):
+    """A GPU runs SM80's code."""
+    kernel = kernel_on(place, text)
+    return Kernel(kernel._ir, TARGETS["sm80"]) if place == "gpu" else kernel
 
 
 def spec_of(name):
@@ -49,7 +57,7 @@ def spec_of(name):
 
 @pytest.mark.parametrize(("place", "name"), cases([*SPECS], ["a norm and a row's scale"], PLACES))
 def test_one_row_takes_one_launch_and_two_take_two(place, name, launched):
-    kernel = kernel_on(place, spec_of(name))
+    kernel = kernel_before_sm90(place, spec_of(name))
     given = moved(random_inputs(kernel._ir, {"M": 2, "N": 200, "K": SPECS[name][1]}), place)
     prepared, first = kernel.prepare(w=given["w"]), given | {"x": given["x"][:1]}
     calls = [(first, [False, True]), (given, [True, True])]
@@ -63,7 +71,7 @@ def test_one_row_takes_one_launch_and_two_take_two(place, name, launched):
 
 @pytest.mark.parametrize(("place", "_"), cases([0], (), PLACES))
 def test_the_prologue_of_experts_stores_the_codes_that_a_launch_would(place, _, launched):
-    kernel = kernel_on(place, USES + ROUTED)
+    kernel = kernel_before_sm90(place, USES + ROUTED)
     given = moved(random_inputs(kernel._ir, {"M": 1, "J": 3, "E": 4, "N": 128, "K": 512}), place)
     prepared = kernel.prepare(w=given["w"])
     skip_unless_it_suits(outcome := check(kernel, given, prepared=prepared))
@@ -86,22 +94,21 @@ def test_the_prologue_of_experts_stores_the_codes_that_a_launch_would(place, _, 
 def test_a_launch_that_updates_in_place_is_kept(statements, has_prologue):
     """Every CTA would apply the update, and a later one would read what an earlier has stored."""
     head = "kernel f(x: bfloat16[M, K], h: bfloat16[M, K], w: mxfp4[N, K]) -> h: bfloat16[M, K], y: bfloat16[M, N]"
-    kernel = kernel_on("sm90", f"{USES}{head} {{ {statements}; {TAIL}")
+    kernel = kernel_on("sm80", f"{USES}{head} {{ {statements}; {TAIL}")
     plan = plans.emitted(Request(kernel._ir, kernel._emulated, {"N": 64, "K": 128}, {"M": 1}, frozenset("w")))
     assert (plan.programs[-1].stage.prologue is not None) == has_prologue
 
 
-@pytest.mark.parametrize(("target", "has_prologue"), [("sm90", False), ("sm80", True)])
-def test_only_cp_async_can_load_a_copy_that_ends_within_a_k_tile(target, has_prologue):
-    kernel = kernel_on(target, spec_of("a product and a sum"))
-    plan = plans.emitted(Request(kernel._ir, kernel._emulated, {"N": 64, "K": 1040}, {"M": 1}, frozenset("w")))
-    assert (plan.programs[-1].stage.prologue is not None) == has_prologue
+def test_a_dependent_launch_takes_the_place_of_a_prologue():
+    kernel = kernel_on("sm90", spec_of("a norm"))
+    plan = plans.emitted(Request(kernel._ir, kernel._emulated, {"N": 64, "K": 128}, {"M": 1}, frozenset("w")))
+    assert plan.tiling.block_m == 8 and plan.programs[-1].stage.prologue is None
 
 
 def test_a_launch_whose_input_the_gemm_updates_is_kept():
     text = """kernel f(x: bfloat16[M, K], w: mxfp4[K, K]) -> x: bfloat16[M, K] {
       let a: bfloat16[m, k] = 2 * x[m, k]
       x[m, n] = x[m, n] + sum[k](a[m, k] * w[n, k]) }"""
-    kernel = kernel_on("sm90", USES + text)
+    kernel = kernel_on("sm80", USES + text)
     plan = plans.emitted(Request(kernel._ir, kernel._emulated, {"K": 128}, {"M": 1}, frozenset("w")))
     assert plan.tiling.block_m == 8 and plan.programs[-1].stage.prologue is None

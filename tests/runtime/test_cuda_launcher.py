@@ -35,7 +35,8 @@ int cuTensorMapEncodeTiled(void*, int, unsigned, void*, uint64_t* shape, uint64_
 int cuDriverGetVersion(int* version) { return *version = atoi(getenv("DRIVER_VERSION")), 0; }
 struct Config { unsigned grid[3], block[3], shared_bytes; void* stream; unsigned (*attributes)[18], count; };
 int cuLaunchKernelEx(Config* config, void*, void** values) {
-  printf("launch %u x %u, M = %d", config->grid[0], config->block[0], *(int*)values[atoi(getenv("PLACE_OF_M"))]);
+  printf("launch %u x %u with %u", config->grid[0], config->block[0], config->shared_bytes);
+  printf(", M = %d", *(int*)values[atoi(getenv("PLACE_OF_M"))]);
   for (int i = 0; i < config->count; ++i)
     printf(", attribute %u = %u", config->attributes[i][0], config->attributes[i][2]);
   puts("");
@@ -49,7 +50,7 @@ sys.modules["torch"] = None  # it takes seconds to import, and a CUDA build woul
 import numpy, tvm_ffi
 launch = tvm_ffi.load_module(sys.argv[1])["launch"]
 values = [numpy.zeros(4) if kind == "t" else 5 for kind in sys.argv[2]]
-for arguments in ([*values, 7], [*values, 101], values):
+for arguments in ([*values, 7], [*values, 133], values):
     try:
         launch(*arguments)
     except RuntimeError as error:
@@ -104,13 +105,14 @@ def test_a_launch(call, current_device, settings, dependent):
     (program,) = lower(request).programs
     source, kinds = CUDA.source(program, target), "".join(each.dtype[0] for each in program.parameters)
     done = call(CUDA.library(program, target), kinds, PLACE_OF_M=str(source.arguments.index("own_rows")), **settings)
-    claimed = max(source.shared_bytes, 228 * 1024 // (program.stage.tiling.ctas_per_sm + 1))
-    tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {claimed}"
+    half, third = (max(source.shared_bytes, 228 * 1024 // parts) for parts in (2, 3))
+    tensor_map, attribute = "map 5 x 256, pitch 512, box 5 x 64", f"attribute 8 = {half}"
+    rest = f"M = 5{dependent}"
     assert done.stdout.splitlines() == [
         "image ELF",
         "entry gemm_kernel",
-        *in_context(current_device, attribute, tensor_map, f"launch 7 x {program.threads}, M = 5{dependent}"),
-        *in_context(current_device, tensor_map, f"launch 101 x {program.threads}, M = 5{dependent}"),
+        *in_context(current_device, attribute, tensor_map, f"launch 7 x {program.threads} with {half}, {rest}"),
+        *in_context(current_device, tensor_map, f"launch 133 x {program.threads} with {third}, {rest}"),
     ]
     assert "CUDA driver error 1: too many blocks" in done.stderr and "gemm was given the wrong arguments" in done.stderr
 

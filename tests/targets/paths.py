@@ -58,7 +58,7 @@ OPCODES = {
     "sm120": {
         **_EVERYWHERE,
         **_FP8,
-        "fp4 x fp4": "QMMA.16832.F32.E2M1.E2M1",
+        "fp4 x fp4": "OMMA.SF.16864.F32.E2M1.E2M1.E8",
         "fp8 x fp4": "QMMA.16832.F32.E2M1.E4M3",
         "fp4 x fp8": "QMMA.16832.F32.E4M3.E2M1",
         "fp6 x fp6": "QMMA.16832.F32.E3M2.E2M3",

@@ -27,10 +27,10 @@ def narrow_paths():
     for (x, w), scaled in itertools.product(itertools.product(ELEMENTS, repeat=2), (False, True)):
         name, mx = f"{x} x {w}" + (", MX" if scaled else ""), "mx" if scaled else "per_row"
         formats, both = (f"{mx}({ELEMENTS[x]})", f"{mx}({ELEMENTS[w]})"), {x, w}
-        if both == {"E2M1"} and scaled:
+        if both == {"E2M1"}:
             continue  # PAIRS has it
         yield "sm120", name, formats, f"QMMA.SF.16832.F32.{w}.{x}.E8" if scaled else f"QMMA.16832.F32.{w}.{x}"
-        if both <= {*FP8, "E2M1"} and both != {"E2M1"}:
+        if both <= {*FP8, "E2M1"}:
             yield "sm100", name, formats, "UTCQMMA"
         if both <= {*FP8} and not scaled:
             yield "sm89", name, formats, f"QMMA.16832.F32.{w}.{x}"

@@ -44,7 +44,7 @@ def test_weights_as_stored(target, case):
     (x, w), k = PAIRS[case[0]], case[1]
     plan = check_random(target, linear(w, x), {**SIZES, "K": k}, prepare=()).plan
     assert [program.name for program in plan.programs] == ["gemm"]
-    if target == "sm120" and plan.tensor_cores.instruction.scale:
+    if target == "sm120" and plan.tensor_cores.instruction.scale and case[0] != "fp4 x fp4":
         assert bool(plan.b_plans[0].scale_words) == (k % (64 if "nvfp4" in w else 128) == 0)
         assert ("cp.async of B's scales" in explain(plan)) != bool(plan.b_plans[0].scale_words)
 
@@ -121,3 +121,8 @@ def test_packed_fp4_at_odd_nibbles(target, name):
 def test_block_k(target, block_k):
     plan = check_random(target, with_pins(linear("mxfp4", "mxfp8"), block_k=block_k), SIZES).plan
     assert plan.tiling.block_k == block_k
+
+
+def test_a_short_block_k_keeps_two_fp4_operands_unpacked():
+    plan = check_random("sm120", with_pins(linear(*PAIRS["fp4 x fp4"]), block_k=32), SIZES).plan
+    assert plan.tensor_cores.instruction.kind == "f8f6f4"

@@ -95,12 +95,20 @@ static void gq_leave_device(bool switched) {
 
 // Graphs can hold such launches from CUDA 12.3 on.
 static bool gq_allows_dependent_launch() {
-  static const int version = [] {
-    int found = 0;
-    return gq_find<int (*)(int*)>("cuDriverGetVersion")(&found), found;
+  static const bool allows = [] {
+    const char* setting = getenv("GARRISON_DEPENDENT_LAUNCH");
+    int version = 0;
+    gq_find<int (*)(int*)>("cuDriverGetVersion")(&version);
+    return version >= 12030 && !(setting && *setting == '0');
   }();
-  const char* setting = getenv("GARRISON_DEPENDENT_LAUNCH");
-  return version >= 12030 && !(setting && *setting == '0');
+  return allows;
+}
+
+// The shared memory that keeps an SM from taking more than its share of the CTAs. A dependent launch starts as SMs fall
+// free, so the first of those would otherwise take all that fit, and the last none.
+static int gq_claimed_bytes(int needed, int of_an_sm, int ctas, int sms) {
+  int claimed = of_an_sm / ((ctas > 1 ? ctas - 1 : 0) / sms + 2);
+  return needed > claimed ? needed : claimed;
 }
 
 // One kernel, in any context of any device.

@@ -197,7 +197,6 @@ GQ_FN void prefetch_tma_descriptor(const CUtensorMap& map) { asm volatile("prefe
 }  // namespace tl
 
 // Orders ordinary accesses to shared memory before those of TMA and of wgmma.
-GQ_FN void gq_fence_proxy_async_all() { asm volatile("fence.proxy.async;" ::: "memory"); }
 GQ_FN void gq_fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 GQ_FN void gq_mbarrier_arrive_expect_tx(int mbarrier, int bytes) {
