@@ -67,7 +67,7 @@ def command_lines():
 
 def variables():
     folders = os.walk(ROOT / "garrison_dsl", followlinks=True)
-    files = [ROOT / folder / name for folder, _, names in folders for name in names if name.endswith(".py")]
+    files = [ROOT / folder / name for folder, _, names in folders for name in names if name.endswith((".py", ".h"))]
     pattern = r"""(?:environ(?:ment)?(?:\.get\(|\[)|getenv\()["']([A-Z_]+)"""
     return sorted({name for file in files for name in re.findall(pattern, file.read_text())})
 

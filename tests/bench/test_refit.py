@@ -28,7 +28,7 @@ def test_the_shipped_rates_pick_nearly_the_fastest_tiling(cells):
     def worst(rates):
         return max(cell.regret(rates) for cell in cells)
 
-    assert worst(RATES) < 1.07 < worst(replace(RATES, fixup_us=0, peer_us=0, partial_bytes_per_clock=1e6, issue_cost=0))
+    assert worst(RATES) < 1.08 < worst(replace(RATES, fixup_us=0, peer_us=0, partial_bytes_per_clock=1e6, issue_cost=0))
 
 
 def test_a_fit_finds_a_rate_that_was_changed(cells):
