@@ -96,10 +96,14 @@ class Consumer(PipelineEnd):
 
     @T.inline
     def release_unfenced(self, stage: Index, wanted: Any = True) -> None:
-        """For a stage whose loads are known to have landed."""
+        """For a stage whose loads are known to have landed.
+
+        A warp arrives at home first. The other CTA may then multicast, consume and free the stage again without
+        waiting for this one, and its arrival must not be counted in a phase that is still open here.
+        """
+        if wanted:
+            ptx.mbarrier_arrive(self.pipeline.empty[stage])
         if self.pipeline.multicasts:
             ptx.bar_warp_sync()
         if self.pipeline.multicasts and self._lane == 0 and wanted:
             ptx.mbarrier_arrive_cluster(self.pipeline.empty[stage], 1 - self.pipeline.cta.rank)
-        if wanted:
-            ptx.mbarrier_arrive(self.pipeline.empty[stage])

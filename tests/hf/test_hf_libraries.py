@@ -272,6 +272,8 @@ def test_a_gguf_file_of_grids_generates_what_transformers_dequantized_model_does
         pytest.skip("compiles a kernel for each type: set GARRISON_THOROUGH=1")
     grids = ["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq1_s", "iq1_m", "tq1_0"]
     original = random_model(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
+    # Random codes decode to values near 1. Attention over scores that large would turn any rounding into other tokens.
+    original.model.layers[0].input_layernorm.weight.data /= 32
     path = write_gguf(tmp_path / "model.gguf", original, "llama", grids)
     model = checkpoints.load_model(path, device=device_of(place), dtype=torch.bfloat16)
     twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)

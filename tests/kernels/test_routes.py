@@ -1,11 +1,15 @@
 """Each way in which the schedule can bring the operands to the instruction gives right values, and repeats its bits."""
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 from support.checking import USES, cases, check, kernel_on, linear, moved
+from targets.plans import plan_for
 
+from garrison_dsl.backends import CUDA
+from garrison_dsl.runtime import plans
 from garrison_dsl.tensors import random_inputs
 
 SIZES = {"M": 203, "N": 512, "K": 1408}
@@ -78,3 +82,12 @@ def test_route(place, name):
         outcome = check(kernel, inputs, tiling=lambda _, t=launched: t, prepared=prepared)
     again = check(kernel, inputs, tiling=lambda _: launched, prepared=prepared)
     assert torch.equal(outcome.output, again.output)
+
+
+def test_a_warp_frees_a_stage_in_its_own_cta_before_the_other():
+    """The other order lets the peer run a lap ahead of a warp that is preempted, which ends the launch with a fault."""
+    plan = plan_for("sm90", BY_BLOCK, SIZES | {"M": 300})
+    tiling = next(each for each in plan.candidates if each.cluster > 1)
+    source = CUDA.show(plans.emitted(plan.request, tiling).programs[-1], plan.request.target, "source")
+    calls = " ".join(re.findall(r"gq_(\w+)\(", source.partition("__global__")[2]))
+    assert 0 < calls.count("arrive_cluster") == calls.count("mbarrier_arrive bar_warp_sync mbarrier_arrive_cluster")

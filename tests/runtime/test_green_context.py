@@ -8,6 +8,7 @@ import torch
 from support.checking import GPU, kernel_on, linear, moved
 
 from garrison_dsl.backends import launcher, library
+from garrison_dsl.hardware.targets import TARGETS
 from garrison_dsl.plan.launch import DeviceSource, Parameter, Program
 from garrison_dsl.runtime.machine import machine_for
 from garrison_dsl.tensors import random_inputs
@@ -63,7 +64,8 @@ def test_blocks_run_only_on_the_contexts_sms(in_green_context, tmp_path):
 
     program = Program("which_sm", None, (Parameter("out", "out", "tensor"),), 1024)
     cubin = nvcc.run_nvcc(WHICH_SM, ["-cubin", f"-arch={machine_for(torch.device('cuda', 0)).target.arch}"])
-    text = launcher.cuda_launcher(program, DeviceSource(WHICH_SM, "which_sm", ("out",), 0), cubin)
+    source = DeviceSource(WHICH_SM, "which_sm", ("out",), 0)
+    text = launcher.cuda_launcher(program, source, cubin, TARGETS["sm80"])  # this kernel waits for no earlier one
     command = [tools.host_compiler(), *library.HOST_FLAGS, *library.includes(), "-xc++", "-", "-o", f"{tmp_path}/sm.so"]
     tools.run_tool([*command, "-ldl"], text)
     launch = tvm_ffi.load_module(f"{tmp_path}/sm.so")[launcher.ENTRY]
