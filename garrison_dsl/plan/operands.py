@@ -14,6 +14,7 @@ from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import E2M1
 from garrison_dsl.plan.packing import K_TILE, Packing, Recipe
 
+MOST_BOX_LINES = 256  # the driver refuses a tensor map with taller boxes
 Copy = Literal["TMA", "bulk copy", "cp.async", "plain loads"]
 # Where the instruction finds the operand: in the pipeline's stage, in registers, or in a decoded tile.
 Route = Literal["from shared memory", "through registers", "through registers to shared memory"]

@@ -18,7 +18,7 @@ from garrison_dsl.passes.schedule.pins import STAGES, meeting_pins, yielding_pin
 from garrison_dsl.passes.schedule.planner import Planner
 from garrison_dsl.passes.schedule.problem import Problem, launched, problems_of
 from garrison_dsl.passes.schedule.routes import Route, routed, routes_of, stored_bits_by_tma
-from garrison_dsl.plan.operands import SWIZZLE_BYTES
+from garrison_dsl.plan.operands import MOST_BOX_LINES, SWIZZLE_BYTES, StoredMatrix
 from garrison_dsl.plan.packing import HALF_K_TILE, K_TILE, PACKED_ROWS, WARP_ROWS
 from garrison_dsl.plan.resources import TMEM_COLUMNS
 from garrison_dsl.plan.results import Packed, Rejection, Scheduled, TensorCores, extend
@@ -115,6 +115,9 @@ def _why_unfit(plan: Packed, tiling: Tiling) -> str | None:
         return f"registers: one instruction needs {widest}, and a thread starts with {registers.at_launch}"
     if (tmem := tensor_memory.columns(plan, tiling)) and tmem.allocated > TMEM_COLUMNS:
         return f"tensor memory: needs {tmem.allocated} columns, and a CTA has {TMEM_COLUMNS}"
+    stored = (b.origin for b in plan.b_plans if isinstance(b.origin, StoredMatrix) and b.copy == "TMA")
+    if (lines := max((each.boxes(tiling.block_n, tiling.k_tile).lines for each in stored), default=0)) > MOST_BOX_LINES:
+        return f"TMA: B needs boxes of {lines} lines, and one can have {MOST_BOX_LINES}"
     if tiling.stages not in STAGES:
         return "stages: the pipeline needs 2 to 32"
     if tiling.k_slices > 1 and (tiling.stages % tiling.k_slices or tiling.stages < 2 * tiling.k_slices):

@@ -91,3 +91,12 @@ def test_a_warp_frees_a_stage_in_its_own_cta_before_the_other():
     source = CUDA.show(plans.emitted(plan.request, tiling).programs[-1], plan.request.target, "source")
     calls = " ".join(re.findall(r"gq_(\w+)\(", source.partition("__global__")[2]))
     assert 0 < calls.count("arrive_cluster") == calls.count("mbarrier_arrive bar_warp_sync mbarrier_arrive_cluster")
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm100"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row", "gptq", "bfloat16"])
+def test_no_tiling_asks_for_a_box_that_the_driver_refuses(target, format):
+    plan = plan_for(target, linear(format), {"M": 16, "N": 28672, "K": 4096}, prepared="", flagship=True)
+    shapes = {(each.block_n, each.block_k, each.swapped, each.as_stored): each for each in plan.candidates}
+    maps = [each for tiling in shapes.values() for each in plans.emitted(plan.request, tiling).programs[-1].tensor_maps]
+    assert maps and all(each.box_rows <= 256 for each in maps if isinstance(each.box_rows, int))
