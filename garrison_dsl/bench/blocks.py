@@ -29,6 +29,7 @@ from garrison_dsl.reference import compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel
 from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.runtime.preparation import held_bytes
 from garrison_dsl.runtime.timing import copies_needed, microseconds
 from garrison_dsl.tensors import bind_arguments, random_inputs
 
@@ -85,7 +86,7 @@ def _cells(name: str, workload: BlockWorkload, model: Model, target: Target, dev
     stored = sum(each.nbytes for each in weights.values())
     copies = range(copies_needed(stored, device))
     ours = [Kernel(ir, target).prepare(**weights) for _ in copies]
-    held = sum(each.nbytes for each in ours[0].tensors.values())
+    held = held_bytes(*ours[0].tensors.values())
     rivals = Rivals()
     if peers := [BLOCK_PEERS[each] for each in workload.peers if device.type == "cuda"]:
         dense = {key: as_bfloat16(value) for key, value in weights.items()}

@@ -23,6 +23,7 @@ from garrison_dsl.reference import Comparison, compare
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.kernel import Kernel, PreparedKernel
 from garrison_dsl.runtime.machine import machine_for
+from garrison_dsl.runtime.preparation import held_bytes
 from garrison_dsl.runtime.timing import Calls, copies_needed, host_microseconds, microseconds
 from garrison_dsl.tensors import QuantizedTensor, bind_arguments, random_inputs
 
@@ -96,7 +97,7 @@ def _cells(job: Job, cells: Sequence[Request], device: torch.device) -> Iterator
     kernel = Kernel(ir, cells[0].target)
     copies = range(copies_needed(stored, device))
     layers = [_layer(kernel, cells[0], {name: _copy(value) for name, value in weights.items()}) for _ in copies]
-    held = sum(tensor.nbytes for tensor in layers[0].kernel.tensors.values())
+    held = held_bytes(*layers[0].kernel.tensors.values())
     exact_weights = random_inputs(ir, _sizes(cells[0]), 0, device, only=names, exact=True)
     exact_layer = _layer(kernel, cells[0], exact_weights)
     rivals = Rivals()

@@ -50,11 +50,17 @@ class PreparedTensor:
 
     @property
     def nbytes(self) -> int:
-        held = (*self._fields.values(), *(self._packs.values.values() if self._packs else ()))
-        return sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+        return held_bytes(self)
 
     def __repr__(self) -> str:
         return f"PreparedTensor({list(self.shape)}, {self.nbytes} bytes on {self._stand_in.device})"
+
+
+def held_bytes(*tensors: PreparedTensor) -> int:
+    """Arguments that were packed together, as a gate and its partner are, share their memory. It counts once."""
+    groups = [each._fields for each in tensors] + [each._packs.values for each in tensors if each._packs]
+    held = {id(each): each for group in groups for each in group.values() if isinstance(each, torch.Tensor)}
+    return sum(each.nbytes for each in held.values())
 
 
 def pack(machine: Machine, request: Request, values: Values, may_skip_sorting: bool = True) -> Packs:

@@ -14,6 +14,7 @@ from garrison_dsl.bench import block_peers, blocks
 from garrison_dsl.bench.block_workloads import BLOCK_WORKLOADS, WEIGHTS
 from garrison_dsl.cli import main
 from garrison_dsl.hardware.targets import TARGETS
+from garrison_dsl.runtime.preparation import held_bytes
 from garrison_dsl.tensors import random_inputs
 
 SMALL = {"M": 3, "E": 4, "J": 2, "K": 128, "I": 128, "N": 64}
@@ -86,3 +87,13 @@ def test_the_glue_around_deepgemm_computes_the_block(tokens, monkeypatch):
     each = (F.silu(x.float() @ gate.mT) * (x.float() @ up.mT)) @ down.mT
     wanted = (each[ids, torch.arange(tokens)[:, None]] * p.view(-1, 2, 1)).sum(1)
     assert ((found - wanted).norm(dim=1) < 0.08 * wanted.norm(dim=1)).all()
+
+
+def test_weights_that_are_packed_together_count_once():
+    spec = gq.loads("""use std.scaled
+    kernel f(x: bfloat16[M, K], gate: int4_group[N, K], up: int4_group[N, K]) -> y: bfloat16[M, N] {
+      y[m, n] = silu(sum[k](x[m, k] * gate[n, k])) * sum[k](x[m, k] * up[n, k])
+    }""")
+    gate, up = (spec.format("int4_group").quantize(torch.randn(512, 512)) for _ in range(2))
+    tensors = spec.kernel().prepare(gate=gate, up=up).tensors.values()
+    assert held_bytes(*tensors) == 2 * (gate.nbytes + up.nbytes)  # the CPU keeps the stored fields too
