@@ -282,6 +282,10 @@ def test_a_gguf_file_of_grids_generates_what_transformers_dequantized_model_does
     logits = twin(tokens).logits[0, -7:-1].detach()
     shortfall = logits.amax(1) - logits.gather(1, tokens[0, -6:, None])[:, 0]  # bfloat16 may break a near tie
     assert (shortfall < 0.05 * logits.std()).all() and len(tokens[0, -6:].unique()) > 3
+    if place == "cpu":  # in the file's own float type, no tie may break
+        models = checkpoints.load_model(path), twin
+        exact = [each.generate(TOKENS[:1], max_new_tokens=6, do_sample=False) for each in models]
+        assert torch.equal(*exact) and len(exact[0].unique()) > 6
 
 
 def test_a_gguf_file_of_an_unknown_architecture(tmp_path):

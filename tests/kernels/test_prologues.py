@@ -62,9 +62,10 @@ def test_one_row_takes_one_launch_and_two_take_two(place, name, launched):
     prepared, first = kernel.prepare(w=given["w"]), given | {"x": given["x"][:1]}
     calls = [(first, [False, True]), (given, [True, True])]
     for inputs, wanted in calls if THOROUGH or place == "gpu" else calls[:1]:
+        launched.clear()
         skip_unless_it_suits(check(kernel, inputs, prepared=prepared))
         explained = prepared.explain(*(inputs[key] for key in prepared._open))
-        assert launched[-2:] == wanted  # on a GPU, the check of a first use launches before these
+        assert (launched[-2:] if place == "gpu" else launched) == wanted  # a GPU first checks SM80's code
         assert ("prologue:" in explained) == ("launches:    gemm" in explained) == (not wanted[0])
 
 
