@@ -19,6 +19,14 @@ from garrison_dsl.templates.cuda.scheduler import TileScheduler, WorkUnit
 from garrison_dsl.templates.declarations import Index, divide, let, local
 
 
+def _packet(cta: Cta, number: Index, width: int = 4) -> list[Index]:
+    """The accumulators that travel as one vector. Their order here decides the register bank that ptxas gives each.
+
+    Promoted ones trade places with their neighbours, so that none shares a bank with the partial sum that it gains.
+    """
+    return [number * width + (place ^ bool(cta.stage.promotion)) for place in range(width)]
+
+
 @T.macro
 def add_k_slices(cta: Cta, acc: Buffer) -> None:
     """Sliced-K: the other slices hand their accumulators to the first one, through shared memory."""
@@ -28,18 +36,16 @@ def add_k_slices(cta: Cta, acc: Buffer) -> None:
         for part in T.unroll(cta.stage.accumulators // 4 // packets):
             if cta.k_slice != 0:
                 for packet in T.unroll(packets):
-                    first = (part * packets + packet) * 4
-                    ptx.st_shared_v4(
-                        slice_sums[cta.k_slice - 1, packet, cta.tid, 0], *[acc[first + i] for i in (0, 1, 2, 3)]
-                    )
+                    sums = [acc[i] for i in _packet(cta, part * packets + packet)]
+                    ptx.st_shared_v4(slice_sums[cta.k_slice - 1, packet, cta.tid, 0], *sums)
             ptx.bar_sync(ptx.ALL_CONSUMERS, cta.tiling.consumers)
             if cta.k_slice == 0:
                 for other in T.unroll(cta.tiling.k_slices - 1):
                     for packet in T.unroll(packets):
                         received = local("received", (4,), "float32")
                         ptx.ld_shared(received[0], slice_sums[other, packet, cta.tid, 0], 16)
-                        for i in T.unroll(4):
-                            acc[(part * packets + packet) * 4 + i] += received[i]
+                        for place, i in list(enumerate(_packet(cta, part * packets + packet))):
+                            acc[i] += received[place]
             ptx.bar_sync(ptx.ALL_CONSUMERS, cta.tiling.consumers)
 
 
@@ -75,7 +81,10 @@ class StreamKFixup:
         start = self._first_packet(self.scheduler.block)
         for packet in T.unroll(self.packets):
             store = ptx.st_relaxed_tagged if self.tagged else ptx.st_global_cg_v4
-            store(self.workspace, start, packet * self.threads, self.acc[packet * self.width])
+            sent = local("sent", (self.width,), "float32")
+            for place, i in list(enumerate(self._packet(packet))):
+                sent[place] = self.acc[i]
+            store(self.workspace, start, packet * self.threads, sent[0])
         if not self.tagged:
             ptx.release_warp_tag(self.workspace, self._warp_tag(self.scheduler.block))
 
@@ -95,8 +104,8 @@ class StreamKFixup:
                 for each in at_once:
                     if each == 0 or done + each < peers:
                         for packet in T.unroll(self.batch):
-                            for i in tuple(range(self.width)):
-                                self.acc[(part * self.batch + packet) * self.width + i] += received[each, packet, i]
+                            for place, i in list(enumerate(self._packet(part * self.batch + packet))):
+                                self.acc[i] += received[each, packet, place]
                             if self.tagged:
                                 ptx.st_relaxed_no_tag(
                                     self.workspace, starts[each], (part * self.batch + packet) * self.threads
@@ -121,6 +130,9 @@ class StreamKFixup:
                         received[each, packet, 0], self.workspace, start, (first + packet) * self.threads
                     )
         return received
+
+    def _packet(self, number: Index) -> list[Index]:
+        return _packet(self.cta, number, self.width)
 
     def _first_packet(self, block: Index) -> Index:
         return self._workspace_of(block) + self.cta.tid
