@@ -15,6 +15,7 @@ from garrison_dsl.language.printing import show_syntax
 from garrison_dsl.language.report import choose_from, counted, each
 
 CONSTRUCTORS = ("int", "uint", "float", "table")
+INTEGER_WIDTHS_FIX = "use 1 to 8, 16 or 32 bits"
 _TABLE_LENGTHS = [1 << bits for bits in range(1, 9)]
 
 Evaluate = Callable[[tree.Expression], Expr]
@@ -29,7 +30,7 @@ def construct(call: tree.Call, evaluate: Evaluate) -> ElementType:
     assert bits is not None
     element = IntType(_integer(bits, evaluate), signed=call.name.text == "int")
     if str(element) not in BUILTIN_TYPES:
-        raise error(f"there is no integer type of {element.bits} bits", "use 1 to 8, 16 or 32 bits", bits.span)
+        raise error(f"there is no integer type of {element.bits} bits", INTEGER_WIDTHS_FIX, bits.span)
     return element
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from garrison_dsl.ir.formats import Format
 from garrison_dsl.ir.kernels import Tensor
 from garrison_dsl.ir.types import BUILTIN_TYPES, ElementType
 from garrison_dsl.language import tree
+from garrison_dsl.language.element_types import INTEGER_WIDTHS_FIX
 from garrison_dsl.language.library_files import library_homes
 from garrison_dsl.language.report import BROKEN, Broken, closest
 
@@ -114,6 +116,8 @@ class Scope:
             return f"'{name}' is used before it is defined", "move its definition above this use"
         if spelling := _OTHER_SPELLINGS.get(name.lower()):
             return f"{unknown}: types are spelt as in torch, in full and in lower case", f"write '{spelling}'"
+        if re.fullmatch(r"u?int\d+", name):
+            return f"{unknown}: no integer type has that width", INTEGER_WIDTHS_FIX
         homes = library_homes()
         if name in homes:
             return f"{unknown}: it is in {homes[name]}, which is not imported", f"add 'use {homes[name]}' above"

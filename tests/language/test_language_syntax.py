@@ -88,6 +88,7 @@ def test_the_printed_tree_parses_back(path):
         ("/* a */", "/", "does not start a comment"),
         ("type t = bf16", "bf16", "'bfloat16'"),
         ("type t = fp16", "fp16", "'float16'"),
+        ("type t = uint9", "uint9", "1 to 8, 16 or 32 bits"),
         ("type t = Float16", "Float16", "lower case"),
         ("type t = mxfp4", "mxfp4", "add 'use std.mx'"),
         ("type in = int4", "in", "reserved word"),
