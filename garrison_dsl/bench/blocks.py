@@ -70,12 +70,17 @@ def _kernel(model: Model) -> kernels.Kernel:
     return kernel
 
 
-def _programs(model: Model, target: Target) -> Iterator[Program]:
+def requests_for(model: Model, rows: int, target: Target) -> tuple[Request, ...]:
+    """One for each part of the block."""
     ir = _kernel(model)
     fixed = {name: size for name, size in model.sizes.items() if name in ir.sizes}
+    check_kernel_at(ir, {**fixed, "M": rows})
+    return tuple(requests_of(Request(ir, target, fixed, {"M": rows}, WEIGHTS)))
+
+
+def _programs(model: Model, target: Target) -> Iterator[Program]:
     for rows in model.rows:
-        check_kernel_at(ir, {**fixed, "M": rows})
-        for request in requests_of(Request(ir, target, fixed, {"M": rows}, WEIGHTS)):
+        for request in requests_for(model, rows, target):
             yield from plans.emitted(request).all_programs
 
 

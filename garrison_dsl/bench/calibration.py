@@ -14,15 +14,14 @@ import torch
 from tqdm import tqdm
 
 from garrison_dsl.backends.parallel import build_all
-from garrison_dsl.bench.block_workloads import BLOCK_WORKLOADS, WEIGHTS
-from garrison_dsl.bench.blocks import routing
+from garrison_dsl.bench.block_workloads import BLOCK_WORKLOADS
+from garrison_dsl.bench.blocks import requests_for, routing
 from garrison_dsl.bench.measure import ROUTINGS
 from garrison_dsl.bench.workloads import ROWS, WORKLOADS
 from garrison_dsl.errors import error
 from garrison_dsl.hardware.gpus import on_a_later_chip
 from garrison_dsl.hardware.targets import TARGETS, Target
 from garrison_dsl.language import loads_module
-from garrison_dsl.passes.parts import requests_of
 from garrison_dsl.passes.pipeline import with_matrices_fixed
 from garrison_dsl.plan.results import Request
 from garrison_dsl.plan.tiling import Tiling
@@ -57,23 +56,25 @@ class Cell:
 
     def request(self, chip: Target) -> Request:
         target = chip if self.target == chip.name else on_a_later_chip(TARGETS[self.target], chip)
-        sizes = {name: int(size) for name, size in (each.split("=") for each in self.sizes.split())}
+        sizes = self._given_sizes()
+        if self.workload in _EXPERT_GEMMS:
+            model, part = _EXPERT_GEMMS[self.workload]
+            return requests_for(model, sizes["M"], target)[part]
         expected = {name: sizes.pop(name) for name in ("M", "J") if name in sizes}
-        model, part = _EXPERT_GEMMS.get(self.workload, (None, 0))
-        (kernel,) = loads_module((model or WORKLOADS[self.workload]).text).kernels.values()
-        if model:
-            fixed = {name: size for name, size in model.sizes.items() if name in kernel.sizes}
-            return requests_of(Request(kernel, target, fixed, expected, WEIGHTS))[part]
+        (kernel,) = loads_module(WORKLOADS[self.workload].text).kernels.values()
         return with_matrices_fixed(Request(kernel, target, sizes, expected, frozenset({"w"} if self.prepared else ())))
 
-    def draws(self, machine: Machine) -> list[Values]:
+    def draws(self, device: torch.device) -> list[Values]:
         """Routings that leave out no token, as random ids would."""
         model, _ = _EXPERT_GEMMS.get(self.workload, (None, 0))
-        sizes = {**self.request(machine.target).all_sizes, **(model.sizes if model else {})}
+        sizes = {**self._given_sizes(), **(model.sizes if model else {})}
         if "E" not in sizes:
             return [{}]
         routings = (routing(sizes["M"], sizes["J"], sizes["E"], False, seed) for seed in range(ROUTINGS))
-        return [{"ids": each.to(machine.device)} for each in routings]
+        return [{"ids": each.to(device)} for each in routings]
+
+    def _given_sizes(self) -> dict[str, int]:
+        return {name: int(size) for name, size in (each.split("=") for each in self.sizes.split())}
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def measure(chosen: list[Cell], machine: Machine) -> Iterator[Sample]:
     compile_all(chosen, machine.target)
     for cell in tqdm(chosen, "timing", leave=False, unit="cell", disable=None):
         request = cell.request(machine.target)
-        trial, draws = Trial(Machine(machine.device, request.target), request), cell.draws(machine)
+        trial, draws = Trial(Machine(machine.device, request.target), request), cell.draws(machine.device)
         tilings = candidates(trial.request)
         contenders = [trial.calls(tiling, draws) for tiling in tilings]
         _check_agreement(cell, {tiling: calls[0]() for tiling, calls in zip(tilings, contenders)})

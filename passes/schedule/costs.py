@@ -113,12 +113,13 @@ def _memory_costs(
     latency = rates.memory_latency if tiling.swapped else rates.unswapped_memory_latency
     rows_of_scales = min(tiling.block_m / WARP, 1) if problem.a_scales else 0  # more rows get more producer warps
     scale_latency = max(rates.field_latency * problem.fills_fields, rates.row_scale_latency * rows_of_scales)
+    copying = _copying(problem, tiling, instruction, rates) if tiling.producers else 0
     return {
         "DRAM": active * b_bytes * from_dram / dram,
         "L2": (a_bytes + b_bytes) * l2_clocks_per_byte,
         "too few stages": latency / stages_in_flight,
         "loading scales": scale_latency * tiling.swapped,
-        "issuing copies": _copying(problem, tiling, instruction, rates) * rates.copy_latency * bool(tiling.producers),
+        "issuing copies": copying * rates.copy_latency,
     }
 
 
@@ -194,7 +195,7 @@ def _swapped_costs(
     issued += rates.gather_cost * tiling.as_stored * problem.packed_tile_bytes / 512
     issued += rates.promote_cost * problem.promote_instructions * problem.products * tiling.block_m / 2
     issued += rates.row_scale_cost * bool(problem.promotion) * problem.a_scales * tiling.block_m / 4
-    per_warp = rates.k_tile_overhead + _copying(problem, tiling, instruction, rates) * (not tiling.producers)
+    per_warp = rates.k_tile_overhead + (0 if tiling.producers else _copying(problem, tiling, instruction, rates))
     if instruction.family == "mma":  # each warp reads all of A, once for all of its tiles
         issued += rates.mma_issue * mmas * tiling.block_m / 8
         per_warp += rates.ldmatrix_issue * tiling.block_m * row_bytes / 512

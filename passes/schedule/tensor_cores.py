@@ -187,16 +187,15 @@ def _shapes_that_load(plan: Packed, cores: TensorCores, block_k: int) -> Iterato
     for block_m, tiles, (groups, ctas_per_sm, k_slices), pair_table in itertools.product(
         BLOCK_MS[1:5], mma_tiles, occupancies, _tables(plan)
     ):
-        yield Tiling(
-            block_m=block_m,
-            block_n=PACKED_ROWS * groups * tiles,
-            block_k=min(block_k, 2 * cores.instruction.k) if tiles == 4 else block_k,
-            consumers=WARPGROUP * groups * k_slices,
-            family="mma",
-            ctas_per_sm=ctas_per_sm,
-            pair_table=pair_table,
-            k_slices=k_slices,
-        )
+        own_block_k = min(block_k, 2 * cores.instruction.k) if tiles == 4 else block_k
+        shape = _swapped_shape(block_m, own_block_k, groups, tiles, k_slices)
+        yield replace(shape, family="mma", ctas_per_sm=ctas_per_sm, pair_table=pair_table)
+
+
+def _swapped_shape(block_m: int, block_k: int, warpgroups: int, mma_tiles: int, k_slices: int) -> Tiling:
+    """Each K slice has this many warpgroups, and each of those has this many tiles."""
+    block_n, consumers = PACKED_ROWS * warpgroups * mma_tiles, WARPGROUP * warpgroups * k_slices
+    return Tiling(block_m, block_n, block_k, consumers, k_slices=k_slices)
 
 
 def _tables(plan: Packed) -> tuple[bool, ...]:
@@ -249,16 +248,8 @@ def _swapped_shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[
         occupancies += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles in sliced]
         occupancies += [(2, slices) for slices in (2, 3) if groups == 1 and block_m <= 64 and tiles in sliced]
         for (ctas_per_sm, k_slices), pair_table in itertools.product(occupancies, tables):
-            yield Tiling(
-                block_m=block_m,
-                block_n=PACKED_ROWS * groups * tiles,
-                block_k=block_k,
-                consumers=WARPGROUP * groups * k_slices,
-                family=instruction.family,
-                ctas_per_sm=ctas_per_sm,
-                pair_table=pair_table,
-                k_slices=k_slices,
-            )
+            shape = _swapped_shape(block_m, block_k, groups, tiles, k_slices)
+            yield replace(shape, family=instruction.family, ctas_per_sm=ctas_per_sm, pair_table=pair_table)
     if cores.transposed:
         # Two warpgroups share a packed tile's width, which leaves them the registers for the tallest tile.
         # Each warp then has its own code, which fits the instruction cache only if a table is looked up in pairs.
