@@ -23,7 +23,7 @@ from garrison_dsl.bench import ggml
 from garrison_dsl.hardware.vectors import host_vectors
 from garrison_dsl.tensors.random_formats import random_quantized
 
-GGUF = ["q4_0", "q4_k", "q8_0"]
+GGUF, FEW_BITS = ["q4_0", "q4_k", "q8_0"], ["q2_k", "iq3_s", "iq2_xxs", "iq1_s"]
 FOUR_BITS = ["int4_group", "gptq", "gptq_act", "awq", "mlx", "q4_0", "q4_k", "iq4_xs", "mxfp4", "nvfp4", "bnb4"]
 USES = "use std.affine; use std.bnb; use std.gguf; use std.mx; use std.scaled\n"
 REPEATS = {1: 150, 256: 3}  # by the number of rows
@@ -54,10 +54,10 @@ def layers(format: str, size: int, rounded: bool) -> Iterator[tuple[Tensor, gq.Q
         yield x, w, partial(layer, x)
 
 
-def beside_ggml(size: int) -> None:
+def beside_ggml(formats: list[str], size: int) -> None:
     print("\n| Weights | M | Garrison (ms) | ggml | ggml, repacked | Lead |\n| --- | --: | --: | --: | --: | --: |")
     leads = []
-    for format in GGUF:
+    for format in formats:
         for x, w, ours in layers(format, size, rounded=True):
             theirs = [ggml.ggml_layer(format, w, repacked=False)(x)]
             with suppress(ValueError):  # not every type has that layout
@@ -95,7 +95,12 @@ def with_two_threads(size: int) -> None:
         print(f"| {name} | {one:.3g} | {two:.3g} | {one / two:.2f}x |", flush=True)
 
 
-TABLES = {"ggml": beside_ggml, "torch": beside_torch, "threads": with_two_threads}
+TABLES = {
+    "ggml": partial(beside_ggml, GGUF),
+    "few-bits": partial(beside_ggml, FEW_BITS),
+    "torch": beside_torch,
+    "threads": with_two_threads,
+}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--size", type=int, default=4096, help="N and K; a multiple of 256")
 parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)

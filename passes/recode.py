@@ -35,12 +35,17 @@ def recoded(value: Expr, tensors: Mapping[str, Tensor], is_shared: Callable[[Exp
     core = product(*own)
     if not _reads_arrays(core, tensors):
         return product(*kept, core)
-    values = values_taken(core)
+    table = ranks_of(core) or FLOAT32  # without one, it is decoded when it is packed
+    return product(*kept, Bitcast(table, Code(core, table, overflows=table == FLOAT32)))
+
+
+def ranks_of(expr: Expr) -> TableType | None:
+    """The few values that it can take, in rising order."""
+    values = values_taken(expr)
     if values is None or any(to_float32(each) != each for each in values):
-        return product(*kept, Bitcast(FLOAT32, Code(core, FLOAT32, overflows=True)))  # it is decoded when it is packed
+        return None
     entries = sorted(map(float, values))
-    table = TableType((*entries, *entries[-1:] * ((1 << max(len(entries) - 1, 1).bit_length()) - len(entries))))
-    return product(*kept, Bitcast(table, Code(core, table)))
+    return TableType((*entries, *entries[-1:] * ((1 << max(len(entries) - 1, 1).bit_length()) - len(entries))))
 
 
 @lru_cache(maxsize=1 << 12)

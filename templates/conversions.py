@@ -11,6 +11,7 @@ from garrison_dsl.hardware.targets import Target
 from garrison_dsl.ir.addresses import Location
 from garrison_dsl.ir.expr import Expr, Int, Listing, op
 from garrison_dsl.ir.lowered import INT32_MAX, Call, bit_field, load, real, word
+from garrison_dsl.ir.numbers import float_bits
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.ir.types import E4M3, E5M2, ElementType, FloatType, IntType, TableType, all_values
@@ -102,13 +103,6 @@ class Conversions:
             name = f"{kind}{len(self.functions)}"
             self.functions[key] = name, _look_up(name, entries) if kind == "entry" else _search(name, entries, kind)
         return self.functions[key][0]
-
-
-def float_bits(value: float) -> int:
-    try:
-        return struct.unpack("<I", struct.pack("<f", value))[0]
-    except OverflowError:
-        return float_bits(math.copysign(math.inf, value))
 
 
 def _is_ordinary(element: FloatType) -> bool:

@@ -46,11 +46,11 @@ from garrison_dsl.ir.lowered import (
     real,
     word,
 )
-from garrison_dsl.ir.numbers import to_float32
+from garrison_dsl.ir.numbers import float_bits, to_float32
 from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import simplify
 from garrison_dsl.templates.compat import Buffer, PrimExpr, T, build, tirx
-from garrison_dsl.templates.conversions import Conversions, float_bits, stored_code
+from garrison_dsl.templates.conversions import Conversions, stored_code
 from garrison_dsl.templates.declarations import let, variable
 from garrison_dsl.templates.intrinsics import function
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from garrison_dsl.hardware.instructions import Carrier
 from garrison_dsl.ir.addresses import flat_index
@@ -10,13 +11,13 @@ from garrison_dsl.ir.expr import Expr, Int, walk
 from garrison_dsl.ir.lowered import Call, Within, guarded
 from garrison_dsl.plan.panels import RUN, PanelField, field_value, run_word
 from garrison_dsl.plan.stages import PanelStage
-from garrison_dsl.templates.compat import Buffer, PrimExpr, T, tirx
+from garrison_dsl.templates.compat import PrimExpr, T, tirx
 from garrison_dsl.templates.declarations import Index, divide, let, local
 from garrison_dsl.templates.intrinsics import function
 from garrison_dsl.templates.scope import Scope
 from garrison_dsl.templates.tiles import Tile, row_places
 
-_LOOK_UPS = ("lane_look_up", "lane_look_up_bytes")
+_LOOK_UPS = ("lane_look_up", "lane_look_up_bytes", "lane_gather")
 
 
 class Lanes:
@@ -37,6 +38,16 @@ class Lanes:
         return [self.word(f"to_{carrier}_pair", *pair) for pair in zip(values[::2], values[1::2])]
 
 
+@dataclass(frozen=True)
+class Run:
+    """A run of a column's codes, in the packed tile that begins at `start`."""
+
+    start: PrimExpr
+    number: Index
+    column: Index
+    word: Callable[[int], PrimExpr]
+
+
 class Panel:
     """The packed tiles of one product that an output tile reads. `column` counts within the panel."""
 
@@ -46,27 +57,33 @@ class Panel:
         _, panels, self.k_tiles = self.packing.shape
         self.tensor = scope.tensor(self.packing.key)
         self._first_tile = let("first_tile", (T.cast(matrix, "int64") * panels + panel) * self.k_tiles)
-        for name in {each.name for each in walk(*self.recipe.registers) if isinstance(each, Call)} & {*_LOOK_UPS}:
-            definition = f"GQ_{name.upper()}({number}, {', '.join(map(hex, self.recipe.table))})"
+        recipe = self.recipe
+        steps = walk(*recipe.registers, *filter(None, (recipe.zero, recipe.scale, recipe.offset)))
+        for name in sorted({each.name for each in steps if isinstance(each, Call)} & {*_LOOK_UPS}):
+            entries = recipe.gathered if name == "lane_gather" else recipe.table
+            definition = f"GQ_{name.upper()}({number}, {', '.join(map(hex, entries))})"
             if definition not in scope.definitions:
                 scope.definitions.append(definition)
 
     def tile_start(self, k_tile: Index) -> PrimExpr:
         return let("tile_start", (self._first_tile + k_tile) * self.packing.packed_tile_bytes)
 
-    def registers(self, word: Callable[[int], PrimExpr], first: int, count: int) -> list[PrimExpr]:
-        """The registers of `count` positions of a run, from `first` on. `word` gives the run's words."""
+    def registers(self, run: Run, first: int, count: int) -> list[PrimExpr]:
+        """The registers of `count` positions of a run, from `first` on."""
         per_register = RUN // len(self.recipe.registers)
         exprs = self.recipe.registers[first // per_register : (first + count) // per_register]
         used = set(walk(*exprs))
         known: dict[Expr, PrimExpr] = {
-            run_word(i): let("word", word(i)) for i in range(self.recipe.bits) if run_word(i) in used
+            run_word(i): let("word", run.word(i)) for i in range(self.recipe.bits) if run_word(i) in used
         }
+        for number, field in enumerate(self.recipe.group_fields):
+            for k in range(0, RUN, field.group_size):
+                if (value := field_value(number, field, k)) in used:
+                    known[value] = let("field", self._field(number, field, run.start, run.number * RUN + k, run.column))
+        for each in walk(*exprs):
+            if isinstance(each, Call) and each.name == "lane_gather":  # the compiler would repeat it for each use
+                known[each] = self._evaluate(each, dict(known), "grid_row")
         return [self._evaluate(each, dict(known), "register") for each in exprs]
-
-    def registers_from(self, words: Buffer, at: Index, first: int, count: int) -> list[PrimExpr]:
-        """As `registers`, of a run that has been loaded to `words[at:]`."""
-        return self.registers(lambda index: words[at + index], first, count)
 
     def group(self, start: PrimExpr, k: Index, column: Index) -> Group:
         """What the group at position `k` of a K tile shares."""
@@ -80,10 +97,14 @@ class Panel:
         return Group(self.lanes, *values)
 
     def _field(self, number: int, field: PanelField, start: PrimExpr, k: Index, column: Index) -> PrimExpr:
-        offset = self.packing.field_offset(number, field, divide(k, field.group_size), column)
+        group = divide(k, field.group_size)
+        offset = self.packing.field_offset(number, field, group, column)
         if field.bits > 8:
-            return self.lanes.real(f"ld_{field.code.type}", self.tensor, start, offset)
-        return self.lanes.word("ld_uint8", self.tensor, start, offset)
+            return self.lanes.real(f"ld_{field.type}", self.tensor, start, offset)
+        byte = self.lanes.word("ld_uint8", self.tensor, start, offset)
+        if field.bits == 8:
+            return byte
+        return self.lanes.word("bits", byte, group % field.in_an_entry * field.bits, (1 << field.bits) - 1)
 
     def _evaluate(self, root: Expr, known: dict[Expr, PrimExpr], name: str) -> PrimExpr:
         for expr in walk(root):

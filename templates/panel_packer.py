@@ -67,10 +67,14 @@ class _Column:
     @T.inline
     def store_fields(self) -> None:
         for number, field in list(enumerate(self.stage.group_fields)):
-            for group in T.serial(K_TILE // field.group_size):
-                k = self.scope.below(group, K_TILE // field.group_size) * Int(field.group_size)
-                offset = self.packing.field_offset(number, field, group, self.column)
-                self._store(field.bits, offset, self.evaluate(k, field.code)[0])
+            entries = K_TILE // field.group_size // field.in_an_entry
+            for index in T.serial(entries):
+                entry = T.alloc_var("int32", init=0)
+                for place in T.serial(field.in_an_entry):
+                    group = self.scope.below(index * field.in_an_entry + place, entries * field.in_an_entry)
+                    entry |= self.evaluate(group * Int(field.group_size), field.code)[0] << place * field.bits
+                offset = self.packing.field_offset(number, field, index * field.in_an_entry, self.column)
+                self._store(field.bits * field.in_an_entry, offset, entry)
 
     def _store(self, bits: int, offset: Index, value: PrimExpr) -> None:
         index = divide(self.start + offset, bits // 8)

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from garrison_dsl.tensors import QuantizedTensor
 
-_FLOAT32, _TYPES = 0, {"q4_0": 2, "q8_0": 8, "q4_k": 12}  # the numbers that GGUF files use too
+# These numbers are those that GGUF files use too.
+_FLOAT32, _TYPES = 0, {"q4_0": 2, "q8_0": 8, "q2_k": 10, "q4_k": 12, "iq2_xxs": 16, "iq1_s": 19, "iq3_s": 21}
 _CONTEXT_BYTES = 1 << 20  # for a graph and the descriptions of its tensors
 _SILENT = CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 

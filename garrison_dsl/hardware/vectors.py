@@ -43,6 +43,7 @@ class VectorSet:
     features: tuple[str, ...] = ()  # as Linux names them
     flags: tuple[str, ...] = ()  # of the C++ compiler
     evidence: Literal["ran on hardware", "emulated", "assembled only"] = "emulated"
+    gemv_prefetches: bool = True  # it pays with AVX2 on Zen 3, and slows a GEMV with AVX-512 on Zen 4
 
 
 def _float32(name: str) -> Dot:
@@ -63,8 +64,18 @@ _ROWS = (  # the best first
         features=(*_VNNI_FEATURES, "avx512_bf16"),
         flags=(*_VNNI_FLAGS, "-mavx512bf16"),
         evidence="ran on hardware",
+        gemv_prefetches=False,
     ),
-    VectorSet("avx512-vnni", 16, 32, (_VPDPBUSD, _VFMADD), _VNNI_FEATURES, _VNNI_FLAGS, "ran on hardware"),
+    VectorSet(
+        name="avx512-vnni",
+        lanes=16,
+        registers=32,
+        dots=(_VPDPBUSD, _VFMADD),
+        features=_VNNI_FEATURES,
+        flags=_VNNI_FLAGS,
+        evidence="ran on hardware",
+        gemv_prefetches=False,
+    ),
     VectorSet(
         name="avx2",
         lanes=8,

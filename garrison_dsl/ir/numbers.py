@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from garrison_dsl.ir.expr import INTEGER_OPS, Bitcast, Expr, Int, Op, Real, Round, walk
+from garrison_dsl.ir.expr import INTEGER_OPS, Bitcast, Expr, Int, Lookup, Op, Real, Round, walk
 from garrison_dsl.ir.types import FLOAT32, ElementType, FloatType, IntType, TableType
 
 _COMPUTED = {Int, Real, Op, Round, Bitcast}
@@ -18,6 +18,10 @@ def to_float32(value: float) -> float:
         return struct.unpack("<f", struct.pack("<f", value))[0]
     except OverflowError:
         return math.copysign(math.inf, value)
+
+
+def float_bits(value: float) -> int:
+    return struct.unpack("<I", struct.pack("<f", to_float32(value)))[0]
 
 
 def exponent(value: float) -> int:
@@ -89,7 +93,7 @@ def evaluate(expr: Expr, known: Mapping[Expr, float]) -> float:
 
     try:
         return visit(expr) if all(map(math.isfinite, known.values())) else math.nan
-    except (ArithmeticError, ValueError):
+    except (ArithmeticError, ValueError, IndexError):
         return math.nan
 
 
@@ -97,9 +101,10 @@ def is_constant(expr: Expr) -> bool:
     return expr.kinds <= _COMPUTED
 
 
-def is_function_of(expr: Expr, parts: Collection[Expr]) -> bool:
+def is_function_of(expr: Expr, parts: Collection[Expr], with_lookups: bool = False) -> bool:
     """Whether `evaluate` needs only the values of these parts."""
-    return all(each in parts or type(each) in _COMPUTED for each in walk(expr, stop=parts.__contains__))
+    kinds = _COMPUTED | {Lookup} if with_lookups else _COMPUTED
+    return all(each in parts or type(each) in kinds for each in walk(expr, stop=parts.__contains__))
 
 
 def apply(expr: Expr, args: list[float]) -> float:
@@ -111,6 +116,8 @@ def apply(expr: Expr, args: list[float]) -> float:
             result = rounded(element, args[0])
         case Bitcast(element):
             result = element.value(int(args[0]) % (1 << element.bits))
+        case Lookup(listing):
+            result = listing.values[int(args[0])]
         case Op(name):
             result = (_REAL_OPS.get(name) or INTEGER_OPS[name])(*args)
         case _:

@@ -17,12 +17,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from garrison_dsl.hardware.vectors import Dot, VectorSet
 from garrison_dsl.ir.expr import Expr, constant
-from garrison_dsl.ir.lowered import Axis, Code, Register, Within
+from garrison_dsl.ir.lowered import Axis, Register, Within
+from garrison_dsl.ir.types import ElementType
 from garrison_dsl.plan.packing import K_TILE, Coordinates
 from garrison_dsl.plan.tiling import Tiling
 
 PANEL, RUN, QUAD = 32, 32, 4
 SMALLEST_GROUP = 16  # shorter groups would make a chain of additions longer than the error bound allows
+MOST_TABLE_BITS = 4  # a byte shuffle picks among 16 entries
 MOST_GEMV_BLOCK_M = 4
 CONVERTED_A = "$converted_a"
 
@@ -47,12 +49,19 @@ def planes_of(bits: int) -> tuple[Plane, ...]:
 class PanelField:
     """One stored value for each column and each `group_size` positions along K."""
 
-    code: Code
+    code: Expr
+    type: ElementType
     group_size: int
 
     @property
     def bits(self) -> int:
-        return max(self.code.type.bits, 8)
+        """Narrow values share a byte, and are padded only if a K tile has too few to fill one."""
+        return max(self.type.bits, 8 * self.group_size // K_TILE)
+
+    @property
+    def in_an_entry(self) -> int:
+        """How many groups' values a lane's load holds."""
+        return max(8 // self.bits, 1)
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,13 @@ class PanelRecipe:
     code: Expr  # what is stored for an element
     bits: int
     group_fields: tuple[PanelField, ...]
-    registers: tuple[Expr, ...]  # of one run, in terms of `run_word`: floats, or the integers of one dot product each
+    registers: tuple[Expr, ...]  # of one run, from its words and fields: floats, or each dot product's integers
     largest: int  # of those integers
     zero: Expr | None  # these three are floats, in terms of `field_value`
     scale: Expr | None
     offset: Expr | None
     table: tuple[int, ...]  # the 16 bytes or floats' bits that `lane_look_up` reads
+    gathered: tuple[int, ...]  # the words that `lane_gather` reads
     code_faults: Expr  # of one element
     group_faults: Expr  # of the smallest group
     cost: float  # in operations for each element
@@ -99,7 +109,7 @@ class PanelPacking:
         raise AssertionError(f"no word {word}")
 
     def field_offset(self, number: int, field: PanelField, group: Any, column: Any) -> Any:
-        return (group * PANEL + column) * (field.bits // 8) + self.field_offsets[number]
+        return (group // field.in_an_entry * PANEL + column) * max(field.bits // 8, 1) + self.field_offsets[number]
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,7 @@ def run_word(index: int) -> Register:
     return Register(f"words[{index}]", "uint32")
 
 
-def field_value(index: int, field: PanelField) -> Register:
-    """A float of 16 or 32 bits is converted as it is loaded, and a byte is widened."""
-    return Register(f"field{index}", "float32" if field.bits > 8 else "uint32")
+def field_value(index: int, field: PanelField, position: int = 0) -> Register:
+    """At a position of a run. A float of 16 or 32 bits is converted as it is loaded, and any other code is widened."""
+    later = position // field.group_size
+    return Register(f"field{index}" + f"[{later}]" * bool(later), "float32" if field.bits > 8 else "uint32")

@@ -176,11 +176,8 @@ def signatures_of(plan: Packed) -> dict[str, tuple[Any, ...]]:
     for recipe, packing in (
         zip(plan.panels.recipes, plan.panels.packings) if plan.panels else zip(plan.recipes, plan.packings)
     ):
-        if isinstance(recipe, Recipe):
-            fields = [replace(each, code=nameless(each.code)) for each in recipe.group_fields]
-            stored = recipe.places, recipe.carrier, fields
-        else:
-            stored = [nameless(each.code) for each in recipe.group_fields]
+        fields = [replace(each, code=nameless(each.code)) for each in recipe.group_fields]
+        stored = (recipe.places, recipe.carrier, fields) if isinstance(recipe, Recipe) else fields
         signatures[packing.key] = nameless(recipe.code), stored, replace(packing, key="")
     return signatures
 

@@ -21,7 +21,7 @@ from garrison_dsl.passes.select.cores import Joined, core_values, exact_unit, fi
 from garrison_dsl.passes.select.operands import Unfit, float32_plan, selectors_of
 from garrison_dsl.plan.operands import Computed, OperandPlan
 from garrison_dsl.plan.packing import K_TILE
-from garrison_dsl.plan.panels import SMALLEST_GROUP, Panels
+from garrison_dsl.plan.panels import MOST_TABLE_BITS, SMALLEST_GROUP, Panels
 from garrison_dsl.plan.results import Factored, Form, Operand, Rejection, Selected, extend
 
 _LARGEST_ZERO = 512  # times the sum of a group of A, it is still exact in float32
@@ -43,9 +43,9 @@ class Core:
         levels, core, bits = finite(values), operand.form.core, Joined(operand.codes).bits
         units = (2.0**-power for power in range(9) if levels[-1] - levels[0] <= 255 * 2.0**-power)
         unit = next((unit for unit in units if all(level % unit == 0 for level in levels)), None)
-        if core.integer and unit and (levels[-1] - levels[0] < 1 << bits or bits > 4):
+        if core.integer and unit and (levels[-1] - levels[0] < 1 << bits or bits > MOST_TABLE_BITS):
             return Core("integer", values, unit)
-        if bits <= 4:
+        if bits <= MOST_TABLE_BITS:
             return Core("table", values, unit)
         if isinstance(core, Slot) and is_small_float(core.type):
             return Core("small float", values, None)

@@ -35,7 +35,9 @@ _LONGEST_CHOICE = 8
 
 
 @dataclass(frozen=True)
-class _Term:
+class Term:
+    """A value that follows from a code for each run, and from the place in the run."""
+
     value: Expr
     length: int  # of a run
     index: Joined
@@ -61,7 +63,7 @@ class _Term:
 @dataclass(frozen=True)
 class Runs:
     form: Form
-    terms: tuple[_Term, ...]
+    terms: tuple[Term, ...]
     sign: Expr | None  # a bit of each element, which is set where it is negated
     carrier: FloatType
 
@@ -127,7 +129,7 @@ class Runs:
     def _is_packed(self) -> bool:
         return self.terms[0].is_packed
 
-    def _table_word(self, term: _Term, k: Axis) -> Expr:
+    def _table_word(self, term: Term, k: Axis) -> Expr:
         if not term.is_packed:
             pair = (term.entry(k, TABLE_COLUMN % term.row_words * 2 + each) for each in range(2))
             return word(f"cvt_{PTX_NAMES[self.carrier]}x2", *pair)
@@ -182,19 +184,19 @@ def _sign_bit(factor: Expr) -> tuple[Expr, int] | None:
     return (simplify(bit.code), int(clear)) if abs(clear) == 1 and flipped == -clear else None
 
 
-def _terms(core: Expr, k: Axis, carrier: FloatType) -> tuple[_Term, ...] | None:
+def _terms(core: Expr, k: Axis, carrier: FloatType) -> tuple[Term, ...] | None:
     """Each addend gets a table, since several small ones take less room than one for all their codes."""
     addends = _addends(core)
     if core.integer and sum(max(map(abs, interval(each))) for each in addends) > 2 << carrier.man:
         addends = [core]  # the carrier might round a partial sum
-    terms = tuple(filter(None, (_term(each, k) for each in addends)))
+    terms = tuple(filter(None, (term_of(each, k) for each in addends)))
     if len(terms) < len(addends) or any(term.is_packed for term in terms):
-        terms = tuple(filter(None, [_term(core, k)]))
+        terms = tuple(filter(None, [term_of(core, k)]))
     size = sum(4 * term.row_words << term.index.bits for term in terms)
     return terms if 0 < len(terms) <= _MOST_TERMS and size <= _MOST_TABLE_BYTES else None
 
 
-def _term(value: Expr, k: Axis) -> _Term | None:
+def term_of(value: Expr, k: Axis) -> Term | None:
     for length in (each for each in _LENGTHS if is_multiple(k.extent, each)):
         leaves = narrowest_leaves(
             value,
@@ -203,7 +205,7 @@ def _term(value: Expr, k: Axis) -> _Term | None:
             reads_slots=True,
         )
         if leaves and 0 < Joined(leaves).bits <= 16:
-            return _Term(value, length, Joined(leaves))
+            return Term(value, length, Joined(leaves))
     return None
 
 

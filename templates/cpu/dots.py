@@ -8,7 +8,7 @@ from garrison_dsl.plan.stages import PanelStage
 from garrison_dsl.templates.compat import Buffer, PrimExpr, T
 from garrison_dsl.templates.declarations import Index, let, local
 from garrison_dsl.templates.intrinsics import VALUE, Ref, function, intrinsic
-from garrison_dsl.templates.lanes import Group, Lanes, Panel, matrix_of
+from garrison_dsl.templates.lanes import Group, Lanes, Panel, Run, matrix_of
 from garrison_dsl.templates.scope import Scope
 from garrison_dsl.templates.tiles import Tile
 
@@ -22,10 +22,14 @@ def include_vectors(scope: Scope, lanes: int) -> None:
     scope.definitions += [f"#define GQ_LANES {lanes}", '#include "garrison/vectors.h"']
 
 
-def word_of(panel: Panel, start: PrimExpr, run: Index, vector: Index, index: int) -> PrimExpr:
-    """One of a run's words, for a vector of columns."""
-    offset = panel.packing.word_offset(run, vector * panel.lanes.count, index)
-    return panel.lanes.word("ld_uint32", panel.tensor, start, offset)
+def run_of(panel: Panel, start: PrimExpr, run: Index, vector: Index) -> Run:
+    """For a vector of columns. Each word is loaded where it is used."""
+    column = vector * panel.lanes.count
+
+    def word(index: int) -> PrimExpr:
+        return panel.lanes.word("ld_uint32", panel.tensor, start, panel.packing.word_offset(run, column, index))
+
+    return Run(start, run, column, word)
 
 
 class PanelKernel:
@@ -121,12 +125,11 @@ class Sums:
         sums[index] = function(self.dot.name, str(sums.dtype), sums[index], b, a)
 
     @T.inline
-    def widen(self) -> None:
+    def widen(self, index: Index) -> None:
         """Must be called after each `steps` dot products."""
         if self.short is not None:
-            for index in T.unroll(self.count):
-                self.sums[index] = self.lanes.word("add_halves", self.sums[index], self.short[index])
-            self._clear(self.short)
+            self.sums[index] = self.lanes.word("add_halves", self.sums[index], self.short[index])
+            self.short[index] = self.lanes.word("zero")
 
     @T.inline
     def _clear(self, sums: Buffer) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.panels import RUN, SMALLEST_GROUP, register_block
 from garrison_dsl.plan.stages import PanelStage
 from garrison_dsl.templates.compat import Buffer, PrimExpr, T
-from garrison_dsl.templates.cpu.dots import PanelKernel, Sums, word_of
+from garrison_dsl.templates.cpu.dots import PanelKernel, Sums, run_of
 from garrison_dsl.templates.declarations import Index, divide, local
 from garrison_dsl.templates.lanes import Group, Groups, Panel
 from garrison_dsl.templates.scope import Scope
@@ -57,7 +55,7 @@ class PanelGemm(PanelKernel):
             column = (first + vector) * self.lanes.count
             for run in T.serial(K_TILE // RUN):
                 for k in tuple(range(0, RUN, SMALLEST_GROUP)):
-                    registers = panel.registers(partial(word_of, panel, start, run, first + vector), k, SMALLEST_GROUP)
+                    registers = panel.registers(run_of(panel, start, run, first + vector), k, SMALLEST_GROUP)
                     if not self.dot.sums_integers:
                         registers = self._in_carrier(panel.group(start, run * RUN + k, column), registers)
                     for step, register in list(enumerate(registers, k // self.dot.k)):
@@ -81,5 +79,6 @@ class PanelGemm(PanelKernel):
                     a = self.broadcast(record, row * self.records.bytes + step * 4)
                     for vector in T.unroll(self.width):
                         sums.add(row * self.width + vector, self.strip[step, vector], a)
-            sums.widen()
+            for index in T.unroll(sums.count):
+                sums.widen(index)
         return sums

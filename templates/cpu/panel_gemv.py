@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.panels import QUAD, RUN
 from garrison_dsl.plan.stages import PanelStage
 from garrison_dsl.templates.compat import Buffer, PrimExpr, T
-from garrison_dsl.templates.cpu.dots import PanelKernel, Sums, word_of
+from garrison_dsl.templates.cpu.dots import PanelKernel, Sums, run_of
 from garrison_dsl.templates.declarations import Index
 from garrison_dsl.templates.lanes import Groups, Panel
 from garrison_dsl.templates.scope import Scope
@@ -51,21 +49,22 @@ class PanelGemv(PanelKernel):
         """A group starts at `first_k + within`, of which the first is a multiple of a run. `first` is a vector."""
         sums, length = Sums(self, panel, self._width, self.group_size), min(self.group_size, RUN)
         groups = Groups(panel, self._width)
+        piece = 2 * QUAD if panel.recipe.kind == "grid" else QUAD  # so that a row is gathered once
         for vector in T.unroll(self._width):
             groups.read(vector, start, first_k + within, (first + vector) * self.lanes.count)
         for turn in T.serial(self.group_size // length):
             run = first_k // RUN + turn
-            if within == 0:
+            if within == 0 and self.stage.panels.vectors.gemv_prefetches:
                 self.prefetch(panel, start, run, K_TILE // RUN)
-            for k in tuple(range(within, within + length, QUAD)):
+            for k in tuple(range(within, within + length, piece)):
                 for vector in T.unroll(self._width):
-                    registers = panel.registers(partial(word_of, panel, start, run, first + vector), k, QUAD)
+                    registers = panel.registers(run_of(panel, start, run, first + vector), k, piece)
                     if not self.dot.sums_integers:
                         registers = [groups[vector].centred(each) for each in registers]
                     for step, b in list(enumerate(registers, k // self.dot.k)):
                         sums.add(vector, b, self.broadcast(record, (run * (RUN // self.dot.k) + step) * 4))
-                if (k + QUAD - within) // self.dot.k % sums.steps == 0:
-                    sums.widen()
+                        if (step + 1 - within // self.dot.k) % sums.steps == 0:
+                            sums.widen(vector)
         at = self.records.scale_offset((first_k + within) // self.group_size)
         for vector in T.unroll(self._width):
             place = row, first + vector

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from garrison_dsl.ir.expr import Expr
 from garrison_dsl.plan.packing import K_TILE
 from garrison_dsl.plan.panels import PANEL, RUN, SMALLEST_GROUP
 from garrison_dsl.plan.stages import PanelStage, Product
 from garrison_dsl.templates.compat import Buffer, T
-from garrison_dsl.templates.cpu.dots import include_vectors, store_lanes, word_of
+from garrison_dsl.templates.cpu.dots import include_vectors, run_of, store_lanes
 from garrison_dsl.templates.cpu.gemm import DOT_COLUMNS, CpuGemm
 from garrison_dsl.templates.declarations import Index
 from garrison_dsl.templates.lanes import Panel, matrix_of
@@ -45,6 +43,6 @@ class TransposedGemm(CpuGemm):
         start = panel.tile_start(k_tile)
         for vector in T.serial(PANEL // self.lanes):
             group = panel.group(start, run * RUN + part, vector * self.lanes)
-            registers = panel.registers(partial(word_of, panel, start, run, vector), part, SMALLEST_GROUP)
+            registers = panel.registers(run_of(panel, start, run, vector), part, SMALLEST_GROUP)
             for line, register in list(enumerate(registers)):
                 store_lanes(self.b_lines[line, first + vector * self.lanes], group.decoded(register))

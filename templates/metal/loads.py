@@ -12,7 +12,7 @@ from garrison_dsl.plan.stages import PanelStage
 from garrison_dsl.templates.compat import Buffer, PrimExpr, T
 from garrison_dsl.templates.declarations import Index, clear, local
 from garrison_dsl.templates.intrinsics import VALUE, Ref, intrinsic
-from garrison_dsl.templates.lanes import Panel
+from garrison_dsl.templates.lanes import Panel, Run
 from garrison_dsl.templates.tiles import Tile
 
 PIECE = 8  # the positions along K that a thread decodes or loads together
@@ -24,6 +24,11 @@ def load_run(panel: Panel, start: PrimExpr, run: Index, column: Index, to: Buffe
     loads = panel.packing.load_words
     for count, word in zip(loads, accumulate(loads, initial=0)):
         _ld_words[count](to[first + word], panel.tensor, start, panel.packing.word_offset(run, column, word))
+
+
+def loaded_run(start: PrimExpr, run: Index, column: Index, words: Buffer, first: Index) -> Run:
+    """One that `load_run` has loaded."""
+    return Run(start, run, column, lambda index: words[first + index])
 
 
 class Piece:

@@ -12,7 +12,7 @@ from garrison_dsl.templates.compat import PrimExpr, T
 from garrison_dsl.templates.declarations import Index, let, local
 from garrison_dsl.templates.intrinsics import VALUE, Ref, intrinsic
 from garrison_dsl.templates.lanes import Lanes, Panel, matrix_of
-from garrison_dsl.templates.metal.loads import HEADER, PIECE, Piece, load_run
+from garrison_dsl.templates.metal.loads import HEADER, PIECE, Piece, load_run, loaded_run
 from garrison_dsl.templates.metal.simdgroup import SimdgroupGemm
 from garrison_dsl.templates.scope import Scope
 from garrison_dsl.templates.tiles import Tile, for_each_tile
@@ -52,11 +52,12 @@ class PanelGemm(SimdgroupGemm):
         last = self.panel_stage.panels.packings[product].shape[1] - 1
         panel = Panel(self.scope, self.panel_stage, product, matrix, T.min((across + line) // PANEL, last))
         k, start = let("k", along % K_TILE + first), panel.tile_start(along // K_TILE)
-        words = local("words", (panel.recipe.bits,), "uint32")
+        words = local("words", (max(panel.recipe.bits, 1),), "uint32")
         load_run(panel, start, k // RUN, column, words, 0)
+        run = loaded_run(start, k // RUN, column, words, 0)
         for part in tuple(range(0, RUN, SMALLEST_GROUP)):
             group = panel.group(start, k + part, column)
-            values = [group.decoded(each) for each in panel.registers_from(words, 0, part, SMALLEST_GROUP)]
+            values = [group.decoded(each) for each in panel.registers(run, part, SMALLEST_GROUP)]
             self._put(block_m + line, first + part, self._in_carrier(values))
 
     def _words_of(self, piece: Piece) -> list[PrimExpr]:

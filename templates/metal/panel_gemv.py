@@ -17,7 +17,7 @@ from garrison_dsl.templates.compat import Buffer, PrimExpr, T
 from garrison_dsl.templates.declarations import Index, clear, divide, let, local
 from garrison_dsl.templates.intrinsics import VALUE, intrinsic
 from garrison_dsl.templates.lanes import Groups, Panel, matrix_of
-from garrison_dsl.templates.metal.loads import HEADER, PIECE, Piece, load_run
+from garrison_dsl.templates.metal.loads import HEADER, PIECE, Piece, load_run, loaded_run
 from garrison_dsl.templates.scope import Scope
 from garrison_dsl.templates.tiles import Tile, for_each_tile
 
@@ -67,7 +67,7 @@ class PanelGemv:
     @T.inline
     def _add_run(self, tile: Tile, panel: Panel, k_tile: Index) -> None:
         start, bits, length = panel.tile_start(k_tile), panel.recipe.bits, min(self.stage.panels.group_size, RUN)
-        words, groups = local("words", (_COLUMNS * bits,), "uint32"), Groups(panel, _COLUMNS)
+        words, groups = local("words", (_COLUMNS * max(bits, 1),), "uint32"), Groups(panel, _COLUMNS)
         for j in T.unroll(_COLUMNS):
             load_run(panel, start, self.run, j * _ACROSS + self.column, words, j * bits)
         for first in tuple(range(0, RUN, length)):
@@ -76,17 +76,18 @@ class PanelGemv:
                 groups.read(j, start, self.run * RUN + first, j * _ACROSS + self.column)
             for k in tuple(range(first, first + length, PIECE)):
                 self._multiply(
-                    tile, self._decoded(panel, groups, words, k), (k_tile * K_TILE + self.run * RUN + k) // PIECE
+                    tile, self._decoded(panel, groups, start, words, k), (k_tile * K_TILE + self.run * RUN + k) // PIECE
                 )
             for output in T.unroll(self.height * _COLUMNS):
                 if output // _COLUMNS < tile.rows:
                     self.totals[output] = groups[output % _COLUMNS].promoted(self.partial[output], self.totals[output])
 
     @T.inline
-    def _decoded(self, panel: Panel, groups: Groups, words: Buffer, k: int) -> Buffer:
+    def _decoded(self, panel: Panel, groups: Groups, start: PrimExpr, words: Buffer, k: int) -> Buffer:
         factors = local("factors", (_COLUMNS * PIECE,), "float32")
         for j in T.unroll(_COLUMNS):
-            for i, register in list(enumerate(panel.registers_from(words, j * panel.recipe.bits, k, PIECE))):
+            run = loaded_run(start, self.run, j * _ACROSS + self.column, words, j * panel.recipe.bits)
+            for i, register in list(enumerate(panel.registers(run, k, PIECE))):
                 factors[j * PIECE + i] = groups[j].factor(register)
         return factors
 

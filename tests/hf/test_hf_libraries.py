@@ -265,7 +265,6 @@ def test_a_gguf_file_matches_transformers_dequantized_model(architecture, tmp_pa
     assert_reloads(model, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:.*times as large")
 @pytest.mark.parametrize("place", ["cpu", GPU])
 def test_a_gguf_file_of_grids_generates_what_transformers_dequantized_model_does(place, tmp_path):
     if place == "cpu" and not THOROUGH:

@@ -19,7 +19,7 @@ from garrison_dsl.nn import weight
 from garrison_dsl.tensors.random_formats import random_quantized
 
 FORMATS = [entry.qualified_name for entry in library() if entry.is_format and entry.instantiable]
-QUICK = [("cpu", "gptq_act"), ("cpu", "q4_k"), ("metal", "q6_k")]
+QUICK = [("cpu", "gptq_act"), ("cpu", "q4_k"), ("metal", "q6_k"), ("cpu", "iq1_m")]
 
 
 def drawn(name, shape, seed=0):
@@ -47,7 +47,7 @@ def test_the_stored_layout_is_rebuilt_from_the_panels(place, name, shape, monkey
     layer = (gq.nn.QuantLinear if len(shape) == 2 else gq.nn.QuantExperts)(w)
     layer._weight.kernel(torch.bfloat16)
     memory = layer._weight._held
-    if (place, name) in QUICK and len(shape) == 2:  # a grid's codes, for one, have to be kept as stored
+    if (place, name) in QUICK and len(shape) == 2:  # a scale that was computed, for one, has to be kept as stored
         assert memory.nbytes - memory._packs[0].values["$packed0"].nbytes < w.nbytes / 3
     assert_holds(layer, w)
 

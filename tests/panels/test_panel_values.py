@@ -10,7 +10,7 @@ import garrison_dsl as gq
 from garrison_dsl.language import library
 from garrison_dsl.tensors import random_inputs
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*times as large")
+pytestmark = pytest.mark.filterwarnings("error")
 ALL_USES = USES + "use std.ct; use std.bitnet\n"
 FORMATS = [entry.name for entry in library() if entry.is_format and entry.instantiable]
 N, K, ROWS = 40, 512, (2, 11)  # the second panel is partly filled, and each kernel takes one of the numbers of rows

@@ -16,8 +16,9 @@ from garrison_dsl.tensors import random_inputs
 from garrison_dsl.toolchain.tools import run_tool
 
 # Between them, these use every operation that differs among the sets.
-INTEGERS, FLOATS = ("q8_0", "iq4_xs"), ("bfloat16", "bnb4")
+INTEGERS, FLOATS, GRID = ("q8_0", "iq4_xs"), ("bfloat16", "bnb4"), ("q8_0", "iq2_xs")
 PAIRS = [INTEGERS, FLOATS, ("q8_0", "q4_k"), ("q8_0", "q8_0"), ("bfloat16", "nvfp4"), ("int8_row", "int4_group")]
+PAIRS += [GRID]
 KEPT = "auto kept = gemm_kernel;"  # nothing else would use it
 
 
@@ -54,7 +55,7 @@ def test_on_this_cpu(name, machine):
     """A GPU's host is often the only machine at hand that has these sets."""
     if not vectors._host_features().issuperset(VECTOR_SETS[name].features):
         pytest.skip(f"this CPU lacks {name}")
-    for x, w in PAIRS if THOROUGH or machine == "gpu" else PAIRS[:2]:
+    for x, w in PAIRS if THOROUGH or machine == "gpu" else [INTEGERS, FLOATS, GRID]:
         checked(packing("cpu", VECTOR_SETS[name]), x, w)
 
 

@@ -15,9 +15,11 @@ def codes_in_panels(tiles: Tensor, recipe: PanelRecipe, packing: PanelPacking, f
     column = torch.arange(PANEL, device=tiles.device)[:, None]
     if field:
         group = torch.arange(K_TILE // field.group_size, device=tiles.device)
-        entries = packing.field_offset(recipe.group_fields.index(field), field, group, column) // (field.bits // 8)
-        codes = tiles.view(code_dtype(field.bits))[..., entries].int()
-        codes = codes & 0xFFFF if field.bits == 16 else codes
+        bits = field.bits * field.in_an_entry
+        entries = packing.field_offset(recipe.group_fields.index(field), field, group, column) // (bits // 8)
+        codes = tiles.view(code_dtype(bits))[..., entries].int()
+        if field.bits < 32:
+            codes = codes >> (group % field.in_an_entry * field.bits).int() & (1 << field.bits) - 1
     else:
         run = torch.arange(K_TILE // RUN, device=tiles.device)
         places = torch.stack([packing.word_offset(run, column, word) // 4 for word in range(recipe.bits)], -1)

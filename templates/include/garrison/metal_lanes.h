@@ -46,6 +46,10 @@ GQ_FN void gq_ld_words4(thread uint* to, GQ_PLACE) {
     return as_type<float>(gq_lane_table##number[quad >> 8 * byte & 15]); \
   }
 
+#define GQ_LANE_GATHER(number, ...) \
+  GQ_TABLE uint gq_lane_gathered##number[] = {__VA_ARGS__}; \
+  GQ_FN uint gq_lane_gather##number(uint index, int first) { return gq_lane_gathered##number[first + index]; }
+
 // The GEMM's tiles are declared as floats, because the same memory later holds its sums.
 GQ_FN uint gq_lane_to_float16_pair(float low, float high) {
   return uint(as_type<ushort>(half(low))) | uint(as_type<ushort>(half(high))) << 16;

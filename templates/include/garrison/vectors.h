@@ -181,6 +181,22 @@ template <uint... Entries> GQ_FN Floats gq_look_up(Words quad, int byte) {
 #define GQ_LANE_LOOK_UP_BYTES(number, ...) \
   GQ_FN Words gq_lane_look_up_bytes##number(Words quad) { return Words(gq_entry_bytes<0, __VA_ARGS__>(Bytes(quad))); }
 
+// Each lane's own word of a constant table. AVX2's gather is no faster than its loads.
+GQ_FN Words gq_gather(const uint* table, Words indices) {
+  Words words = {};
+#ifdef GQ_AVX512
+  uint16_t all = 0xffff;
+  asm("vpgatherdd (%2, %3, 4), %0%{%1%}" : "+&v"(words), "+Yk"(all) : "r"(table), "v"(indices));
+#else
+  GQ_EACH(i, GQ_LANES) words[i] = table[indices[i]];
+#endif
+  return words;
+}
+
+#define GQ_LANE_GATHER(number, ...) \
+  GQ_TABLE uint gq_lane_gathered##number[] = {__VA_ARGS__}; \
+  GQ_FN Words gq_lane_gather##number(Words index, int first) { return gq_gather(gq_lane_gathered##number + first, index); }
+
 // The first or the last two bytes of each lane, as two 16-bit integers.
 GQ_FN Words gq_lane_widen_pair(Words quad, int half) {
 #ifdef GQ_AVX2
