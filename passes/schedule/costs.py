@@ -104,6 +104,10 @@ def _memory_costs(
     """Here and below, the clocks that each resource needs while `active` CTAs each take one K tile."""
     ctas_per_sm, (a_bytes, b_bytes) = math.ceil(active / target.sm_count), _stage_bytes(problem, tiling, instruction)
     dram = target.dram_bytes_per_us * rates.dram_efficiency / target.clocks_per_us
+    if target.has_dependent_launch and ctas_per_sm > 1:
+        # CTAs may crowd onto the first SMs that fall free, so a small grid counts on the bandwidth of only those.
+        of_one_sm = max(rates.full_sm_bytes_per_clock, dram / target.sm_count)
+        dram = min(dram, active / ctas_per_sm * of_one_sm)
     dram /= 1 + rates.idle_share * max(1 - active / target.sm_count, 0)
     dram /= 1 + rates.cluster_idle_share * (tiling.cluster > 1)
     from_dram = rates.reread_share + (1 - rates.reread_share) / _reuse(problem, tiling)

@@ -21,6 +21,7 @@ class Rates:
     reread_share: float  # what it costs DRAM if several M tiles want the same weights
     dram_efficiency: float
     idle_share: float  # of DRAM's time, which is added as SMs fall idle
+    full_sm_bytes_per_clock: float  # from DRAM to an SM that has several CTAs
     memory_latency: float
     l2_bytes_per_clock: float
     l2_bytes_per_clock_in_all: float

@@ -1,6 +1,7 @@
 """A kernel may start before the one before it has ended, and must touch no memory until it has."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from targets.sass import instructions, needs_assembler
 
 import garrison_dsl as gq
 from garrison_dsl.backends import CUDA
+from garrison_dsl.runtime import plans
 
 # The GEMM's weights, its activations and their scales all come from the launches just before it.
 REQUANTIZING = f"""{USES}kernel f(x: bfloat16[M, K], w: bfloat16[K, K]) -> y: bfloat16[M, K] {{
@@ -39,6 +41,13 @@ def test_the_compiler_moves_no_access_above_the_wait():
         assert re.search(ACCESS, sass) and not re.search(ACCESS, before_the_wait(sass))
         assert "PREEXIT" in sass and ".CONSTANT" not in sass
     assert "UBLKPF" in before_the_wait(gemm)
+
+
+def test_a_gemv_with_a_few_more_tiles_than_sms_does_not_crowd_onto_half_of_them():
+    """Left as 144 CTAs, two to an SM, this one took 1.4 times as long on an H200."""
+    plan = plan_for("sm90", linear("fp8_block", "fp8_group"), {"M": 1, "N": 9216, "K": 3072}, flagship=True)
+    h200 = replace(plan.request.target, dram_bytes_per_us=4.3e6)
+    assert not h200.sm_count < plans.emitted(replace(plan.request, target=h200)).tiling.ctas < 2 * h200.sm_count
 
 
 def test_earlier_targets_have_no_dependent_launch():
