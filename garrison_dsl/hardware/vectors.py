@@ -43,7 +43,7 @@ class VectorSet:
     features: tuple[str, ...] = ()  # as Linux names them
     flags: tuple[str, ...] = ()  # of the C++ compiler
     evidence: Literal["ran on hardware", "emulated", "assembled only"] = "emulated"
-    gemv_prefetches: bool = True  # it pays with AVX2 on Zen 3, and slows a GEMV with AVX-512 on Zen 4
+    gemv_prefetches: bool = True  # on a Zen 4, the hardware's prefetchers alone stream up to a quarter faster
 
 
 def _float32(name: str) -> Dot:
