@@ -82,13 +82,14 @@ def unit_roundoff(element: FloatType) -> float:
     return 2.0 ** -(element.man + 1)
 
 
-def evaluate(expr: Expr, known: Mapping[Expr, float]) -> float:
+def evaluate(expr: Expr, known: Mapping[Expr, float], in_float32: bool = False) -> float:
     """The value, given its leaves. Anything that is not a finite number on the way makes it NaN."""
     values = dict(known)
 
     def visit(inner: Expr) -> float:
         if inner not in values:
-            values[inner] = apply(inner, [visit(child) for child in inner.children])
+            value = apply(inner, [visit(child) for child in inner.children])
+            values[inner] = to_float32(value) if in_float32 and not inner.integer else value
         return values[inner]
 
     try:

@@ -81,7 +81,7 @@ class PanelFields:
         if all(each == first + step * i and to_float32(step * i) == step * i for i, each in enumerate(values)):
             number = real("lane_to_float", self._load(field))
             return number if (first, step) == (0, 1) else real("lane_fma", number, *map(lane_constant, (step, first)))
-        if element != FLOAT32:
+        if element != FLOAT32 or not all(map(math.isfinite, values)):
             return None
         return real("lane_as_float", self.gather(tuple(map(float_bits, values)), self._load(field)))
 

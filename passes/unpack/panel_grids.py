@@ -14,6 +14,7 @@ from functools import lru_cache, reduce
 from garrison_dsl.ir.expr import Bitcast, Expr, Int, product
 from garrison_dsl.ir.lowered import Axis, Code, word
 from garrison_dsl.ir.numbers import evaluate, is_function_of, to_float32
+from garrison_dsl.ir.ranges import interval
 from garrison_dsl.ir.simplify import group_size
 from garrison_dsl.ir.types import TableType
 from garrison_dsl.passes.contract import factors_of
@@ -31,12 +32,11 @@ _LEAST_SAVING = 0.5  # bits for each element, which make a gather worth its time
 class _Grid:
     term: Term
     ranks: TableType
-    first_bit: int  # in an element's code
+    rows: tuple[int, ...]  # a word of ranks for each index
 
 
 @dataclass(frozen=True)
 class Grids:
-    k: Axis
     own: Code | None  # the rank of all the other factors' product, which takes the lowest bits
     grids: tuple[_Grid, ...]
 
@@ -45,21 +45,19 @@ class Grids:
         """For a core that `recode` has given a code for each element, from what that code stands for."""
         match core:
             case Bitcast(_, Code(value)):
-                terms = {factor: _grid_term(factor, k) for factor in factors_of(value)}
+                found = {factor: _grid_of(factor, k) for factor in factors_of(value)}
             case _:
                 return None
-        if len(terms) < len(factors_of(value)) or not any(terms.values()):
+        grids = tuple(filter(None, found.values()))
+        if not grids or len(found) < len(factors_of(value)):
             return None
-        rest, own = [factor for factor, term in terms.items() if term is None], None
-        if rest:
+        own = None
+        if rest := [factor for factor, grid in found.items() if grid is None]:
             if (ranks := ranks_of(product(*rest))) is None:
                 return None
             own = Code(product(*rest), ranks)
-        grids, bits = [], own.type.bits if own else 0
-        for term, ranks in filter(None, terms.values()):
-            grids.append(_Grid(term, ranks, bits))
-            bits += ranks.bits
-        return Grids(k, own, tuple(grids)) if bits <= MOST_TABLE_BITS else None
+        whole = Grids(own, grids)
+        return whole if whole.bits + sum(grid.ranks.bits for grid in grids) <= MOST_TABLE_BITS else None
 
     @property
     def code(self) -> Expr:
@@ -79,37 +77,36 @@ class Grids:
 
     def parts(self, quad: int, fields: PanelFields) -> list[Expr]:
         """Words that hold the grids' bits of a quad's codes."""
-        parts: list[Expr] = []
+        parts, first_bit = list[Expr](), self.bits
         for grid in self.grids:
-            length = grid.term.length
+            length, rows = grid.term.length, tuple(row << first_bit for row in grid.rows)
             for position in range(quad * QUAD, (quad + 1) * QUAD, length):
-                row = fields.gather(_rows(grid, self.k), fields.joined(grid.term.index, position))
+                row = fields.gather(rows, fields.joined(grid.term.index, position))
                 parts.append(word("lane_bits", row, _place(position % length) - _place(position % QUAD), 0x0F0F0F0F))
+            first_bit += grid.ranks.bits
         return parts
 
 
-def _grid_term(factor: Expr, k: Axis) -> tuple[Term, TableType] | None:
+@lru_cache(maxsize=64)
+def _grid_of(factor: Expr, k: Axis) -> _Grid | None:
     term, ranks = term_of(factor, k), ranks_of(factor)
     if not term or not ranks or term.index.bits > _MOST_INDEX_BITS:
         return None
     stored = sum(code_bits(leaf) / (group_size(leaf, k) or math.inf) for leaf in term.index.parts)
-    is_constant_grid = is_function_of(factor, (*term.index.parts, k), with_lookups=True)
-    return (term, ranks) if is_constant_grid and stored <= ranks.bits - _LEAST_SAVING else None
+    if stored > ranks.bits - _LEAST_SAVING or not is_function_of(factor, (*term.index.parts, k), with_lookups=True):
+        return None
+    rank_of, rows = {value: rank for rank, value in enumerate(ranks.entries)}, []
+    for index in range(1 << term.index.bits):
+        # An index that no weight has must not read past the end of the grid.
+        numbers = term.index.numbers_of(index).items()
+        known = {leaf: min(number, interval(leaf)[1]) if leaf.integer else number for leaf, number in numbers}
+        values = [evaluate(factor, {**known, k: position}, in_float32=True) for position in range(term.length)]
+        if not rank_of.keys() >= set(values):
+            return None
+        rows.append(sum(rank_of[value] << _place(position) for position, value in enumerate(values)))
+    return _Grid(term, ranks, tuple(rows))
 
 
 def _place(position: int) -> int:
     """Of a rank in its row's word, which is laid out as a plane of four bits is."""
     return position % QUAD * 8 + position // QUAD * 4
-
-
-@lru_cache(maxsize=64)
-def _rows(grid: _Grid, k: Axis) -> tuple[int, ...]:
-    """A row past the end of the grid, which no code picks, has the lowest rank."""
-    term, rank_of = grid.term, {value: rank for rank, value in enumerate(grid.ranks.entries)}
-
-    def row(index: int) -> int:
-        known = term.index.numbers_of(index)
-        values = (to_float32(evaluate(term.value, {**known, k: position})) for position in range(term.length))
-        return sum(rank_of.get(value, 0) << _place(position) for position, value in enumerate(values))
-
-    return tuple(row(index) << grid.first_bit for index in range(1 << term.index.bits))

@@ -26,6 +26,10 @@ format reals[n, k] {
 format narrow_fields[n, k] {
   q: uint2[n, k]; z: uint2[n, k // 16]; s: uint1[n, k // 64]; decode (1.5 + 0.25 * s) * (q - z)
 }
+format rounded_steps[n, k] {
+  c: uint8[n, k // 8]; s: float16[n, k // 64]; decode s * ((real_grid[c, k % 8] * 0.1 + 0.7) * 0.3 - 0.2)
+}
+format guarded_scale[n, k] { q: int4[n, k]; s: uint4[n, k // 16]; decode q * where(s == 0, 0, 1 / s) }
 """
 EVERY = [(p, x, w) for p in ("cpu", "metal") for x in ("bfloat16", "q8_0") for w in ("pairs", "reals", "narrow_fields")]
 QUICK = [("cpu", "q8_0", "pairs"), ("cpu", "bfloat16", "reals"), ("metal", "bfloat16", "reals")]
@@ -51,6 +55,13 @@ def test_a_users_own_grid_or_narrow_fields(place, x, w):
         plan = check(kernel, random_inputs(kernel._ir, {"M": rows, "N": 40, "K": 320}), "w").plan
         assert weight_bits(plan).prepared < 1.15 * weight_bits(plan).stored
         assert ("grid" in explain(plan).partition("recipe:")[2].splitlines()[0]) == (w != "narrow_fields")
+
+
+@pytest.mark.parametrize("w", ["rounded_steps", "guarded_scale"])
+def test_a_table_holds_what_the_format_computes(w):
+    """In the first, float64 gives other values than float32. In the second, a branch that is not taken divides by 0."""
+    kernel = kernel_for(packing("cpu"), text_of(w))
+    assert check(kernel, random_inputs(kernel._ir, {"M": 2, "N": 40, "K": 256}), "w").plan.panels
 
 
 def test_a_wrong_index_of_a_grid_fails_the_check():
