@@ -74,7 +74,7 @@ class _Column:
                     group = self.scope.below(index * field.in_an_entry + place, entries * field.in_an_entry)
                     entry |= self.evaluate(group * Int(field.group_size), field.code)[0] << place * field.bits
                 offset = self.packing.field_offset(number, field, index * field.in_an_entry, self.column)
-                self._store(field.bits * field.in_an_entry, offset, entry)
+                self._store(field.entry_bits, offset, entry)
 
     def _store(self, bits: int, offset: Index, value: PrimExpr) -> None:
         index = divide(self.start + offset, bits // 8)

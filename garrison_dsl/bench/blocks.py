@@ -70,12 +70,12 @@ def _kernel(model: Model) -> kernels.Kernel:
     return kernel
 
 
-def requests_for(model: Model, rows: int, target: Target) -> tuple[Request, ...]:
+def requests_for(model: Model, rows: int, target: Target) -> list[Request]:
     """One for each part of the block."""
     ir = _kernel(model)
     fixed = {name: size for name, size in model.sizes.items() if name in ir.sizes}
     check_kernel_at(ir, {**fixed, "M": rows})
-    return tuple(requests_of(Request(ir, target, fixed, {"M": rows}, WEIGHTS)))
+    return requests_of(Request(ir, target, fixed, {"M": rows}, WEIGHTS))
 
 
 def _programs(model: Model, target: Target) -> Iterator[Program]:

@@ -43,7 +43,7 @@ class VectorSet:
     features: tuple[str, ...] = ()  # as Linux names them
     flags: tuple[str, ...] = ()  # of the C++ compiler
     evidence: Literal["ran on hardware", "emulated", "assembled only"] = "emulated"
-    gemv_prefetches: bool = True  # on a Zen 4, the hardware's prefetchers alone stream up to a quarter faster
+    gemv_prefetches: bool = True  # off for AVX-512, where a Zen 4 streams up to a quarter faster without
 
 
 def _float32(name: str) -> Dot:

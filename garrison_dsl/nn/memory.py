@@ -16,7 +16,7 @@ from garrison_dsl.nn.prepared import LayerKernel
 from garrison_dsl.runtime import plans
 from garrison_dsl.runtime.launch import Values, add_value
 from garrison_dsl.runtime.machine import Machine
-from garrison_dsl.runtime.preparation import Packs, fields_of, pack
+from garrison_dsl.runtime.preparation import Packs, distinct_bytes, fields_of, pack
 from garrison_dsl.runtime.reversal import reversal_of
 from garrison_dsl.tensors import QuantizedTensor
 
@@ -93,7 +93,7 @@ class Memory:
         held = [*self._whole.values(), *self._remainders.values()]
         held += [tensor for kernel in self._kernels for tensor in fields_of("w", kernel._values).values()]
         held += [tensor for _, _, packs in self._every_packing() for tensor in packs.values.values()]
-        return sum({id(tensor): tensor.nbytes for tensor in held}.values())
+        return distinct_bytes(held)
 
     def describe(self) -> str:
         kept = [f"{name} ({field.nbytes} bytes)" for name, field in self._whole.items()]

@@ -14,13 +14,13 @@ from garrison_dsl.ir.text import show
 from garrison_dsl.ir.types import E2M1
 from garrison_dsl.plan.packing import K_TILE, Packing, Recipe
 
-MOST_BOX_LINES = 256  # the driver refuses a tensor map with taller boxes
 Copy = Literal["TMA", "bulk copy", "cp.async", "plain loads"]
 # Where the instruction finds the operand: in the pipeline's stage, in registers, or in a decoded tile.
 Route = Literal["from shared memory", "through registers", "through registers to shared memory"]
 
 CHUNK_BYTES = 16  # the unit of cp.async, of an ldmatrix row and of the swizzle
 SWIZZLE_BYTES = 128  # A lies in boxes this wide, and each row's chunks are permuted by the row's number
+MOST_BOX_LINES = 256  # the driver refuses a tensor map with taller boxes
 FP4_UNPACKED = "float4_e2m1_unpacked"  # FP4 with a byte of room for each value
 
 

@@ -59,9 +59,14 @@ class PanelField:
         return max(self.type.bits, 8 * self.group_size // K_TILE)
 
     @property
+    def entry_bits(self) -> int:
+        """Of a lane's load."""
+        return max(self.bits, 8)
+
+    @property
     def in_an_entry(self) -> int:
         """How many groups' values a lane's load holds."""
-        return max(8 // self.bits, 1)
+        return self.entry_bits // self.bits
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,7 @@ class PanelPacking:
         raise AssertionError(f"no word {word}")
 
     def field_offset(self, number: int, field: PanelField, group: Any, column: Any) -> Any:
-        return (group // field.in_an_entry * PANEL + column) * max(field.bits // 8, 1) + self.field_offsets[number]
+        return (group // field.in_an_entry * PANEL + column) * (field.entry_bits // 8) + self.field_offsets[number]
 
 
 @dataclass(frozen=True)

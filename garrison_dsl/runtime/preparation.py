@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
@@ -57,10 +57,14 @@ class PreparedTensor:
 
 
 def held_bytes(*tensors: PreparedTensor) -> int:
-    """Arguments that were packed together, as a gate and its partner are, share their memory. It counts once."""
+    """Arguments that were packed together, as a gate and its partner are, share their memory."""
     groups = [each._fields for each in tensors] + [each._packs.values for each in tensors if each._packs]
-    held = {id(each): each for group in groups for each in group.values() if isinstance(each, torch.Tensor)}
-    return sum(each.nbytes for each in held.values())
+    return distinct_bytes(each for group in groups for each in group.values() if isinstance(each, torch.Tensor))
+
+
+def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """A tensor that comes several times counts once."""
+    return sum({id(each): each.nbytes for each in tensors}.values())
 
 
 def pack(machine: Machine, request: Request, values: Values, may_skip_sorting: bool = True) -> Packs:

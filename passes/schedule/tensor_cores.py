@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from garrison_dsl.errors import Error, error
-from garrison_dsl.hardware.instructions import Instruction
+from garrison_dsl.hardware.instructions import Family, Instruction
 from garrison_dsl.hardware.targets import KIB, Target
 from garrison_dsl.ir.expr import constant, op
 from garrison_dsl.ir.kernels import Pin
@@ -188,14 +188,30 @@ def _shapes_that_load(plan: Packed, cores: TensorCores, block_k: int) -> Iterato
         BLOCK_MS[1:5], mma_tiles, occupancies, _tables(plan)
     ):
         own_block_k = min(block_k, 2 * cores.instruction.k) if tiles == 4 else block_k
-        shape = _swapped_shape(block_m, own_block_k, groups, tiles, k_slices)
-        yield replace(shape, family="mma", ctas_per_sm=ctas_per_sm, pair_table=pair_table)
+        yield _swapped_shape("mma", block_m, own_block_k, groups, tiles, k_slices, ctas_per_sm, pair_table)
 
 
-def _swapped_shape(block_m: int, block_k: int, warpgroups: int, mma_tiles: int, k_slices: int) -> Tiling:
+def _swapped_shape(
+    family: Family,
+    block_m: int,
+    block_k: int,
+    warpgroups: int,
+    mma_tiles: int,
+    k_slices: int,
+    ctas_per_sm: int,
+    pair_table: bool,
+) -> Tiling:
     """Each K slice has this many warpgroups, and each of those has this many tiles."""
-    block_n, consumers = PACKED_ROWS * warpgroups * mma_tiles, WARPGROUP * warpgroups * k_slices
-    return Tiling(block_m, block_n, block_k, consumers, k_slices=k_slices)
+    return Tiling(
+        block_m=block_m,
+        block_n=PACKED_ROWS * warpgroups * mma_tiles,
+        block_k=block_k,
+        consumers=WARPGROUP * warpgroups * k_slices,
+        family=family,
+        ctas_per_sm=ctas_per_sm,
+        pair_table=pair_table,
+        k_slices=k_slices,
+    )
 
 
 def _tables(plan: Packed) -> tuple[bool, ...]:
@@ -248,8 +264,7 @@ def _swapped_shapes(plan: Packed, cores: TensorCores, block_k: int) -> Iterator[
         occupancies += [(1, slices) for slices in (2, 3, 4) if groups * slices <= 4 and tiles in sliced]
         occupancies += [(2, slices) for slices in (2, 3) if groups == 1 and block_m <= 64 and tiles in sliced]
         for (ctas_per_sm, k_slices), pair_table in itertools.product(occupancies, tables):
-            shape = _swapped_shape(block_m, block_k, groups, tiles, k_slices)
-            yield replace(shape, family=instruction.family, ctas_per_sm=ctas_per_sm, pair_table=pair_table)
+            yield _swapped_shape(instruction.family, block_m, block_k, groups, tiles, k_slices, ctas_per_sm, pair_table)
     if cores.transposed:
         # Two warpgroups share a packed tile's width, which leaves them the registers for the tallest tile.
         # Each warp then has its own code, which fits the instruction cache only if a table is looked up in pairs.

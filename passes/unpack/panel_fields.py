@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import reduce
+from itertools import chain
 
 from garrison_dsl.ir.expr import Bitcast, Expr
 from garrison_dsl.ir.lowered import Code, Slot, real, word
@@ -24,8 +25,11 @@ class PanelFields:
     """The fields of one recipe, and the words of its table in memory."""
 
     def __init__(self, coordinates: Coordinates) -> None:
-        self.k, self.found, self.gathered = coordinates.k, list[PanelField](), list[int]()
-        self._first_words: dict[tuple[int, ...], int] = {}
+        self.k, self.found, self._tables = coordinates.k, list[PanelField](), list[tuple[int, ...]]()
+
+    @property
+    def gathered(self) -> tuple[int, ...]:
+        return tuple(chain.from_iterable(self._tables))
 
     def product(self, parts: list[Expr]) -> Expr | None:
         """Each factor is stored by itself, so a scale of two levels stays small."""
@@ -62,10 +66,9 @@ class PanelFields:
 
     def gather(self, words: tuple[int, ...], index: Expr) -> Expr:
         """Each lane's own one of these words."""
-        if words not in self._first_words:
-            self._first_words[words] = len(self.gathered)
-            self.gathered += words
-        return word("lane_gather", index, self._first_words[words])
+        if words not in self._tables:
+            self._tables.append(words)
+        return word("lane_gather", index, sum(map(len, self._tables[: self._tables.index(words)])))
 
     def _from_fewer_bits(self, expr: Expr, element: ElementType) -> Expr | None:
         """If it is a function of a code that takes less room. Only a float32 is worth the time of a gather."""

@@ -63,7 +63,7 @@ def panel_recipe(operand: Operand, coordinates: Coordinates, panels: Panels) -> 
         scale=scale,
         offset=offset,
         table=table,
-        gathered=tuple(fields.gathered),
+        gathered=fields.gathered,
         code_faults=simplify(code_faults),
         group_faults=_group_faults(form, core),
         cost=sum(isinstance(each, Call) for each in walk(*registers)) / RUN,

@@ -15,9 +15,8 @@ def codes_in_panels(tiles: Tensor, recipe: PanelRecipe, packing: PanelPacking, f
     column = torch.arange(PANEL, device=tiles.device)[:, None]
     if field:
         group = torch.arange(K_TILE // field.group_size, device=tiles.device)
-        bits = field.bits * field.in_an_entry
-        entries = packing.field_offset(recipe.group_fields.index(field), field, group, column) // (bits // 8)
-        codes = tiles.view(code_dtype(bits))[..., entries].int()
+        offsets = packing.field_offset(recipe.group_fields.index(field), field, group, column)
+        codes = tiles.view(code_dtype(field.entry_bits))[..., offsets // (field.entry_bits // 8)].int()
         if field.bits < 32:
             codes = codes >> (group % field.in_an_entry * field.bits).int() & (1 << field.bits) - 1
     else:
